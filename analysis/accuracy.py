@@ -9,14 +9,14 @@ import argparse
 import json
 import statistics
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from analysis.harness import ROOT, SEEDS, W1, percent, print_row, run
 
 RESULTS = Path(__file__).with_suffix(".json")
 PICTURE = ROOT / "docs" / "pictures" / "accuracy-bytes.png"
 
-FULL = {"sharing.method": "full"}
+FULL, CHOCO = {"sharing.method": "full"}, {"sharing.method": "choco"}
 METHODS: dict[str, dict[str, Any]] = {
     "delta": {},
     "delta, alpha 0.013": {"sharing.alpha": 0.013},
@@ -29,8 +29,9 @@ METHODS: dict[str, dict[str, Any]] = {
     "topk": {"sharing.method": "topk"},
     "jwins": {"sharing.method": "jwins"},
     "random": {"sharing.method": "random"},
-    "choco, top 1%": {"sharing.method": "choco", "sharing.alpha": 0.01},
-    "choco, sign": {"sharing.method": "choco", "sharing.compressor": "sign"},
+    # Each γ is the compressor's default.
+    "choco, top 1%": CHOCO | {"sharing.alpha": 0.01, "sharing.gamma": 0.1},
+    "choco, sign": CHOCO | {"sharing.compressor": "sign", "sharing.gamma": 0.4},
 }
 CNN = {"model.name": "cnn", "graph.nodes": 8, "data.partition": "dirichlet", "data.alpha": 0.3}
 WORKLOADS: dict[str, dict[str, Any]] = {
@@ -47,67 +48,98 @@ TABLE = {workload: [("delta", 1), ("full", 1)] for workload in WORKLOADS}
 TABLE["W1"] += [("full", 2), ("full + drift", 1)]
 TABLE["IID"] += [("delta", 2), ("full", 2), ("topk", 1)]
 TABLE["ring"] += [("full + drift", 1)]
-RATES = (1, 2)  # in the picture a baseline gets the better of these, on the very seed that is shown
+RATE = 0.05  # W1's
+
+
+class Trial(NamedTuple):
+    workload: str
+    method: str
+    lr: float = 1  # factors on the workload's learning rate,
+    gamma: float = 1  # and on choco's γ
+    seed: int = SEEDS[0]
+
+    def __str__(self) -> str:
+        gamma = f", gamma x{self.gamma:g}" * (self.gamma != 1)
+        return f"{self.workload} / {self.method} / lr x{self.lr:g}{gamma} / seed {self.seed}"
+
+    def settings(self) -> dict[str, Any]:
+        settings = WORKLOADS[self.workload] | METHODS[self.method] | {"network.timeout": 600}
+        settings["train.lr"] = self.lr * settings.get("train.lr", RATE)
+        if "sharing.gamma" in settings:
+            settings["sharing.gamma"] *= self.gamma
+        return settings
 
 
 class Results:
     def __init__(self, only: list[str], fresh: bool) -> None:
         self._only, self._fresh = only, fresh
-        self._known = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+        self._known = _load()
         self._new: set[str] = set()
 
-    def has(self, workload: str, method: str, rate: int, seed: int) -> bool:
-        return _key(workload, method, rate, seed) in self._known
-
-    def get(self, workload: str, method: str, rate: int, seed: int) -> dict[str, float] | None:
-        """Runs it if it is unknown and --only allows."""
-        key = _key(workload, method, rate, seed)
+    def get(self, trial: Trial) -> dict[str, float] | None:
+        """Runs it if it is unknown and --only allows. A run that diverges has no accuracy."""
+        key = str(trial)
         unknown = key not in (self._new if self._fresh else self._known)
         if unknown and all(text in key for text in self._only):
-            settings = WORKLOADS[workload] | METHODS[method] | {"network.timeout": 600}
-            settings["train.lr"] = rate * settings.get("train.lr", 0.05)
             # Encryption changes no weight, and would take a third of the time of dense baselines.
-            summary = run(W1, settings, seed, insecure=not method.startswith("delta")).summary
+            summary = run(W1, trial.settings(), trial.seed, insecure="delta" not in trial.method).summary
             if summary["status"] == "interrupted":
                 raise KeyboardInterrupt
             accuracy = summary["accuracy"] if summary["status"] == "complete" else None
-            self._known = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-            self._known[key] = {"accuracy": accuracy, "bytes": summary["bytes_sent"] // len(summary["nodes"])}
+            size = summary["bytes_sent"] // len(summary["nodes"])
+            self._known = _load() | {key: {"accuracy": accuracy, "bytes": size}}
             self._new.add(key)
-            lines = (
-                f"{json.dumps(name)}: {json.dumps(result)}" for name, result in sorted(self._known.items())
-            )
+            lines = (f"{json.dumps(name)}: {json.dumps(self._known[name])}" for name in sorted(self._known))
             RESULTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
         return self._known.get(key)
 
 
-def _key(workload: str, method: str, rate: int, seed: int) -> str:
-    return f"{workload} / {method} / lr x{rate} / seed {seed}"
+def _load() -> dict[str, dict[str, Any]]:
+    return json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+
+
+def tune(results: Results, method: str) -> Trial:
+    """Doubles the learning rate for as long as that helps, or else halves it. Then the same for γ.
+
+    It does so on the very seed that is shown, which favours the baselines. `delta` is not tuned.
+    """
+
+    def accuracy(trial: Trial) -> float:
+        found = trial.settings().get("sharing.gamma", 0) <= 1 and results.get(trial)
+        return (found and found["accuracy"]) or 0
+
+    best = Trial("W1", method)
+    for knob in [] if "delta" in method else ["lr", "gamma"] if "choco" in method else ["lr"]:
+        for factor in (2, 0.5):
+            while accuracy(best) < accuracy(other := best._replace(**{knob: factor * getattr(best, knob)})):
+                best = other
+    return best
 
 
 def print_table(results: Results) -> None:
     print_row(["Workload", "Method", "Accuracy, %", "Fewer bytes", "Seeds"], header=True)
     for workload, entries in TABLE.items():
-        full = results.get(workload, "full", 1, SEEDS[0])
-        for method, rate in entries:
-            runs = [found for seed in SEEDS if (found := results.get(workload, method, rate, seed))]
+        full = results.get(Trial(workload, "full"))
+        for method, lr in entries:
+            runs = [found for seed in SEEDS if (found := results.get(Trial(workload, method, lr, seed=seed)))]
             if runs and full:
                 fewer = full["bytes"] / statistics.fmean(found["bytes"] for found in runs)
-                name = method + f", lr x{rate}" * (rate > 1)
+                name = method + f", lr x{lr}" * (lr > 1)
                 print_row(
                     [workload, name, percent(found["accuracy"] for found in runs), f"{fewer:.0f}x", len(runs)]
                 )
 
 
-def best_points(results: Results) -> dict[str, tuple[float, float, int]]:
-    """Bytes, accuracy and the factor on the learning rate."""
-    points: dict[str, tuple[float, float, int]] = {}
+def print_points(results: Results) -> dict[str, tuple[float, float]]:
+    """Returns each method's bytes and accuracy."""
+    print_row(["Method", "Accuracy, %", "MB per node", "Learning rate", "γ"], header=True)
+    points = {}
     for method in METHODS:
-        for rate in RATES[:1] if method.startswith("delta") else RATES:
-            found = results.get("W1", method, rate, SEEDS[0])
-            if not found or (found["accuracy"] or 0) <= points.get(method, (0, 0))[1]:
-                break
-            points[method] = found["bytes"], found["accuracy"], rate
+        best = tune(results, method)
+        if (found := results.get(best)) and found["accuracy"]:
+            points[method] = size, accuracy = found["bytes"], found["accuracy"]
+            knobs = best.settings()["train.lr"], best.settings().get("sharing.gamma", "")
+            print_row([method, percent([accuracy]), f"{size / 1e6:,.1f}", *knobs])
     return points
 
 
@@ -119,9 +151,5 @@ if __name__ == "__main__":
     parser.add_argument("--fresh", action="store_true")
     results = Results(**vars(parser.parse_args()))
     print_table(results)
-    points = best_points(results)
-    print_row(["Method", "Accuracy, %", "MB per node", "Learning rate", "Rates run"], header=True)
-    for method, (size, accuracy, rate) in points.items():
-        tried = ", ".join(f"{0.05 * each:g}" for each in RATES if results.has("W1", method, each, SEEDS[0]))
-        print_row([method, percent([accuracy]), f"{size / 1e6:,.1f}", f"{0.05 * rate:g}", tried])
-    draw(points, PICTURE)
+    print()
+    draw(print_points(results), PICTURE)

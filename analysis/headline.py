@@ -16,7 +16,7 @@ FAMILIES = {
 OTHERS = "#7a7a7a"
 
 
-def draw(points: Mapping[str, tuple[float, float, int]], path: Path) -> None:
+def draw(points: Mapping[str, tuple[float, float]], path: Path) -> None:
     with figure(path, 8, 4.6) as drawing:
         axes = drawing.add_subplot(
             xscale="log", xlabel="Sent per node in the whole run", ylabel="Accuracy, %"
@@ -26,7 +26,7 @@ def draw(points: Mapping[str, tuple[float, float, int]], path: Path) -> None:
             members = sorted((points[name][0], 100 * points[name][1]) for name in points if belongs(name))
             axes.plot(*zip(*members, strict=True), color=colour, linewidth=1.2, alpha=0.6)
             colours |= dict.fromkeys(filter(belongs, points), colour)
-        for name, (size, accuracy, _) in points.items():
+        for name, (size, accuracy) in points.items():
             default, in_family = name == "delta", colours[name] != OTHERS
             axes.plot(size, 100 * accuracy, "o", color=colours[name], markersize=10 if default else 5)
             axes.annotate(
