@@ -1,67 +1,28 @@
-"""What gossip costs on the standard workload, beside plain PyTorch.
+"""What a run costs on the standard workload, but for CPU time, which analysis/cpu.py measures.
 
-python -m analysis.cost [cpu] [start] [memory] [scale] [large]
+python -m analysis.cost [traffic] [start] [memory] [scale] [large]
 """
 
 import json
-import resource
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
-from analysis.harness import W1, bytes_per_round, print_row, run
+from analysis.harness import W1, bytes_per_round, run
 
 TOPK = {"sharing.method": "topk", "sharing.alpha": 0.1}
-SHORT, LONG = 4, 44  # rounds; the difference of two runs leaves out their start and end
-REPEATS = 3
 MANY = 256  # nodes
 
 
-def cpu() -> None:
-    """User and system time of all processes and threads. The variants take turns, and the median counts."""
-    from analysis.plain import train_all
-
-    sent: dict[str, float] = {}
-
-    def product(name: str, settings: dict[str, object], **options: bool) -> Callable[[int], None]:
-        def go(rounds: int) -> None:
-            usual = {"rounds": rounds, "eval.samples": 8, "log.save_shared": [0, 1]}
-            sent[name] = bytes_per_round(run(W1, settings | usual, **options).summary)
-
-        return go
-
-    variants = {
-        "bare loop": lambda rounds: train_all(rounds, averaging=False),
-        "gloo averaging": lambda rounds: train_all(rounds, averaging=True),
-        "topk": product("topk", TOPK),
-        "delta": product("delta", {}),
-        "delta, plain text": product("delta, plain text", {}, insecure=True),
-    }
-    variants["delta"](1)  # imports, once for all
-    times: dict[str, list[float]] = {name: [] for name in variants}
-    for _ in range(REPEATS):
-        for name, variant in variants.items():
-            times[name].append((_cpu_of(variant, LONG) - _cpu_of(variant, SHORT)) / (LONG - SHORT) / 16)
-    print_row(["", "CPU ms per node and round", "Range", "Over the bare loop", "Bytes"], header=True)
-    for name, each in times.items():
-        ratio = statistics.median(own / bare for own, bare in zip(each, times["bare loop"], strict=True))
-        spread = f"{1e3 * min(each):.2f} to {1e3 * max(each):.2f}"
-        print_row(
-            [
-                name,
-                f"{1e3 * statistics.median(each):.2f}",
-                spread,
-                f"{ratio:.2f}x",
-                f"{sent.get(name, 0):,.0f}",
-            ]
-        )
+def traffic() -> None:
+    print(f"Bytes per node and round: {bytes_per_round(run(W1, TOPK | {'rounds': 44}).summary):,.0f}")
 
 
 def start() -> None:
@@ -124,12 +85,6 @@ def large() -> None:
     print(f"torch.topk: {topk_time:.3f} s. A round: {our_time:.3f} s, {our_time / topk_time:.2f}x")
 
 
-def _cpu_of(variant: Callable[[int], None], rounds: int) -> float:
-    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-    variant(rounds)
-    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
-
-
 @contextmanager
 def _command(*flags: str) -> Iterator[tuple[psutil.Popen, Path]]:
     settings = {**TOPK, "eval.samples": 256, "checkpoint.every": 0}
@@ -160,6 +115,6 @@ def _peak_pss(*flags: str) -> str:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (cpu, start, memory, scale, large)}
+    parts = {part.__name__: part for part in (traffic, start, memory, scale, large)}
     for name in sys.argv[1:] or parts:
         parts[name]()

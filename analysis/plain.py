@@ -1,8 +1,8 @@
-"""The standard workload in plain PyTorch: alone, and with its periodic averaging over gloo."""
+"""The standard workload in plain PyTorch, until it is killed: alone, or with periodic averaging over gloo."""
 
+import argparse
 import multiprocessing
 import os
-import tempfile
 from pathlib import Path
 
 import torch
@@ -10,39 +10,45 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 
+from decentralized.launch.turns import take_long_turns
+
 NODES, STEPS, SAMPLES = 16, 5, 3750
 
 
-def train_all(rounds: int, *, averaging: bool) -> None:
+def train_all(options: argparse.Namespace) -> None:
     """Forked processes of one thread, as the product's are. The pixels' values do not change the cost."""
     torch.set_num_threads(1)
+    torch.optim.SGD([torch.zeros(1)], lr=0.0).step()  # imports, once for all
     images, labels = torch.rand(NODES, SAMPLES, 784), torch.randint(10, (NODES, SAMPLES))
-    with tempfile.TemporaryDirectory() as scratch:
-        meeting = Path(scratch, "meeting").as_uri() if averaging else None
-        nodes = [
-            multiprocessing.get_context("fork").Process(
-                target=_train, args=(n, images[n], labels[n], rounds, meeting)
-            )
-            for n in range(NODES)
-        ]
-        for node in nodes:
-            node.start()
-        for node in nodes:
-            node.join()
-            assert node.exitcode == 0
+    fork = multiprocessing.get_context("fork")
+    for node in range(NODES):
+        fork.Process(target=_train, args=(node, images[node], labels[node], options)).start()
 
 
-def _train(node: int, images: torch.Tensor, labels: torch.Tensor, rounds: int, meeting: str | None) -> None:
+def _train(node: int, images: torch.Tensor, labels: torch.Tensor, options: argparse.Namespace) -> None:
     model = nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 10))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
-    if meeting:
+    if options.long_turns:
+        take_long_turns()
+    if options.averaging:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        dist.init_process_group("gloo", meeting, rank=node, world_size=NODES)
-    averager = PeriodicModelAverager(STEPS) if meeting else None
-    for _ in range(rounds * STEPS):
-        batch = torch.randint(SAMPLES, (32,))
-        optimizer.zero_grad()
-        nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
-        optimizer.step()
-        if averager:
-            averager.average_parameters(model.parameters())
+        dist.init_process_group("gloo", (options.out / "meeting").as_uri(), rank=node, world_size=NODES)
+    averager = PeriodicModelAverager(STEPS) if options.averaging else None
+    with (options.out / f"{node}.rounds").open("wb", buffering=0) as progress:
+        while True:
+            for _ in range(STEPS):
+                batch = torch.randint(SAMPLES, (32,))
+                optimizer.zero_grad()
+                nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
+                optimizer.step()
+                if averager:
+                    averager.average_parameters(model.parameters())
+            progress.write(b".")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", type=Path, help="a folder, in which each node's file grows by a byte a round")
+    parser.add_argument("--averaging", action="store_true")
+    parser.add_argument("--long-turns", action="store_true", help="as the product's nodes take")
+    train_all(parser.parse_args())

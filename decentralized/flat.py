@@ -41,7 +41,7 @@ class Flat:
                 tensor.data = torch.from_numpy(window.numpy())
 
     def __len__(self) -> int:
-        return len(self.vector)
+        return self.vector.numel()
 
     def split(self, vector: Tensor) -> list[Tensor]:
         """Views of `vector` in the tensors' shapes."""

@@ -4,6 +4,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from decentralized.compiled import Floats, FloatsOut, compiled
 from decentralized.corrections.base import Correction, Mixed
 from decentralized.parts import Context
 
@@ -32,7 +33,14 @@ class Drift(Shifting):
     sums_pulls = True
 
     def follow(self, mixed: Mixed) -> None:
-        self.shift.mul_(1 - self.settings.leak).add_(mixed.pull, alpha=self.settings.kappa)
+        _fade_and_add(self.shift.numpy(), 1 - self.settings.leak, mixed.pull.numpy(), self.settings.kappa)
+
+
+@compiled("contract")
+def _fade_and_add(c: FloatsOut, keep: float, pull: Floats, kappa: float) -> None:
+    assert len(c) == len(pull)
+    for i in range(len(c)):
+        c[i] = kappa * pull[i] + keep * c[i]
 
 
 class Tracking(Shifting):

@@ -13,6 +13,7 @@ from typing import Any, Self
 import torch
 
 from decentralized.launch.requests import STOP_SIGNALS
+from decentralized.launch.turns import take_long_turns
 from decentralized.node.board import Row
 from decentralized.node.experiment import Experiment
 from decentralized.node.join import ScriptRecorder
@@ -47,6 +48,8 @@ def live(job: Job, seat: Seat, lifeline: Connection, inherited: list[Any]) -> No
     _log_into_folder(seat)
     os.environ.update(zip(OURS, map(str, (seat.node, seat.schedule.size)), strict=True))
     torch.set_num_threads(job.threads)
+    if job.threads == 1:
+        take_long_turns()
     experiment, error = job.experiment, None
     recorder = (ScriptRecorder if experiment.run.script else Recorder)(seat, experiment.run.log)
     try:

@@ -25,6 +25,7 @@ from decentralized.wire.packet import CHUNK
 
 _CURVE_OVERHEAD = 33  # bytes a frame: command name, nonce, flags and authenticator
 _ZERO_COPY = 2**18  # below this, lending a buffer to ZeroMQ costs more than copying it
+_LAST, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)  # as enums they are slow to combine
 _REFUSALS = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
 _REFUSALS |= zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 
@@ -56,13 +57,12 @@ class ZmqTransport:
         if neighbour not in self._routes:
             return 0
         try:
-            self._router.send(self._routes[neighbour], zmq.SNDMORE | zmq.DONTWAIT)
+            self._router.send(self._routes[neighbour], _MORE)
         except zmq.ZMQError:  # not connected, or its queue is full
             return 0
         sent = 0
         for position, frame in enumerate(frames, start=1):
-            more = zmq.SNDMORE if position < len(frames) else 0
-            self._router.send(frame, more | zmq.DONTWAIT, copy=len(frame) < _ZERO_COPY)
+            self._router.send(frame, _MORE if position < len(frames) else _LAST, copy=len(frame) < _ZERO_COPY)
             size = len(frame) + (_CURVE_OVERHEAD if self._keys else 0)
             sent += size + (2 if size < 256 else 9)  # ZMTP's flags and length
         return sent

@@ -39,7 +39,8 @@ class Outbound:
         chunks = []
         for start in range(0, size, CHUNK):
             end = min(start + CHUNK, size)
-            values, indices = (n * end // size - n * start // size for n in (body.values, body.indices))
+            values = body.values * end // size - body.values * start // size
+            indices = body.indices * end // size - body.indices * start // size
             number = self.acknowledged + len(self.pending)
             self.pending[number] = Chunk(number, view[start:end], end < size, values, indices)
             chunks.append(self.pending[number])

@@ -51,10 +51,8 @@ class Exchange:
         self._model, self._parts, self._schedule = model, parts, schedule
         self._links, self._roster = links, roster
         length, correction, network = len(model.weights), settings.correction.part, settings.network
-        self._whole = {
-            "buffers": len(model.buffers),
-            "tracked": length * correction.tracks,
-        }
+        whole = {"buffers": len(model.buffers), "tracked": length * correction.tracks}
+        self._whole = {name: size for name, size in whole.items() if size}
         keeps_ledger = correction.sums_pulls and not network.lockstep
         self._ledger = Ledger(links.node, length, 2 * network.staleness + 4) if keeps_ledger else None
         self.inbox = Inbox(links, roster, parts.sharing.mirrors, self._read)
@@ -64,8 +62,8 @@ class Exchange:
         sharing, mixing, correction = self._parts.sharing, self._parts.mixing, self._parts.correction
         targets, sources = self._schedule.contacts(self._links.node, round)
         degree = sum(map(self._links.alive, self._roster.ready(sources)))
-        whole = {"buffers": self._model.buffers.vector} if self._whole["buffers"] else {}
-        whole |= {"tracked": change.clone()} if self._whole["tracked"] else {}
+        whole = {"buffers": self._model.buffers.vector} if "buffers" in self._whole else {}
+        whole |= {"tracked": change.clone()} if "tracked" in self._whole else {}
         fields = {"round": round, "degree": degree, **self._optional_fields(change)}
         share = sharing.share(y, change, round)
         parts = {**share.payload, **{name: encode_values(vector.numpy()) for name, vector in whole.items()}}
@@ -108,8 +106,10 @@ class Exchange:
         if degree >= self._schedule.size:
             raise WireError(f"a degree of {degree} among {self._schedule.size} nodes")
         note = message.get("note", dict) if "note" in message.fields else {}
-        whole = {name: View(as_tensor(decode_values(parts[name], n))) for name, n in self._whole.items() if n}
-        payload = Parts({name: part for name, part in parts.items() if name not in whole})
+        whole, payload = {}, Parts(parts)
+        for name, size in self._whole.items():
+            whole[name] = View(as_tensor(decode_values(parts[name], size)))
+            del payload[name]
         if self._ledger:
             self._ledger.hear(neighbour, message.fields["round"], message.fields.get("ledger"))
         view = self._parts.sharing.receive(neighbour, payload)

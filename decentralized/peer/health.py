@@ -1,11 +1,13 @@
 """Numbers that tell how a round went, and the watch for divergence."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from decentralized.compiled import Floats, FloatsOut, compiled
 from decentralized.errors import DivergedError
 from decentralized.net.liveness import Report
 from decentralized.parts import View
@@ -14,7 +16,8 @@ ADVICE = (
     "Lower the learning rate or the local steps, share more (sharing.alpha), "
     "or weaken the correction (correction.kappa)."
 )
-_BLOCK = 2**16
+_BLOCK = 2**14
+_FLOAT32_MAX = 3.4e38
 _CALM_ROUNDS = 3  # these set the scale
 _ALARM = 20  # times that scale
 
@@ -24,21 +27,39 @@ def norm(vector: Tensor) -> float:
     return math.sqrt(np.vdot(array, array))
 
 
-def measure_change(change: Tensor, buffers: Tensor, round: int) -> dict[str, float]:
-    """The mean and spread of |y − x|. Raises DivergedError if the model must not be shared."""
-    size = norm(change)
-    if not math.isfinite(size + norm(buffers)):
+def measure_change(x: Tensor, y: Tensor, buffers: Tensor, round: int) -> tuple[Tensor, dict[str, float]]:
+    """y − x, with the mean, spread and norm of |y − x|. Raises DivergedError if y must not be shared."""
+    change = torch.empty_like(y)
+    total, squares = _subtract(y.numpy(), x.numpy(), change.numpy())
+    if not (squares < _FLOAT32_MAX and (not buffers.numel() or math.isfinite(norm(buffers)))):
         raise DivergedError(
             f"the model is not finite after the local steps of round {round}. "
             f"Look for NaN in this node's data. Otherwise: {ADVICE}"
         )
-    mean = sum(float(np.abs(block).sum()) for block in _blocks(change.numpy())) / len(change)
-    return {"change_mean": mean, "change_std": math.sqrt(max(0.0, size**2 / len(change) - mean**2))}
+    mean = total / y.numel()
+    spread = math.sqrt(max(0.0, squares / y.numel() - mean**2))
+    return change, {"change_mean": mean, "change_std": spread, "update_norm": math.sqrt(squares)}
 
 
-def _blocks(array: np.ndarray) -> Iterator[np.ndarray]:
-    """Small enough that what is computed from one stays in the cache."""
-    return (array[start : start + _BLOCK] for start in range(0, len(array), _BLOCK))
+@compiled("contract", "reassoc")
+def _subtract(y: Floats, x: Floats, change: FloatsOut) -> tuple[float, float]:
+    """Returns the sums of |change| and of its squares. Within a block, float32 is precise enough."""
+    assert len(y) == len(x) == len(change)
+    total = squares = 0.0
+    for start in range(0, len(y), _BLOCK):
+        after, before, out = (
+            y[start : start + _BLOCK],
+            x[start : start + _BLOCK],
+            change[start : start + _BLOCK],
+        )
+        block_total = block_squares = np.float32(0)
+        assert len(after) == len(before) == len(out)
+        for i in range(len(out)):
+            out[i] = difference = after[i] - before[i]
+            block_total += abs(difference)
+            block_squares += difference * difference
+        total, squares = total + block_total, squares + block_squares
+    return total, squares
 
 
 def distance(pull: Tensor, views: Mapping[int, View], weights: Mapping[int, float]) -> float:
@@ -46,7 +67,7 @@ def distance(pull: Tensor, views: Mapping[int, View], weights: Mapping[int, floa
 
     Views of some coordinates are scaled up to all. For top-k that errs on the high side.
     """
-    seen = sum(weights[neighbour] * len(view.values) for neighbour, view in views.items()) / len(pull)
+    seen = sum(weights[neighbour] * view.values.numel() for neighbour, view in views.items()) / pull.numel()
     return norm(pull) / math.sqrt(seen * sum(weights.values())) if seen else 0.0
 
 
@@ -54,14 +75,12 @@ class Watch:
     """Warns once, when a round's motion has grown far past that of the first, and past the model's size."""
 
     def __init__(self, report: Report, x: Tensor) -> None:
-        self._report, self._length = report, len(x)
+        self._report = report
         self._floor = norm(x) / 2
         self._rounds, self._scale, self._warned = 0, 0.0, False
 
-    def check(self, change: Mapping[str, float], distance: float) -> None:
-        motion = max(
-            distance, math.hypot(change["change_mean"], change["change_std"]) * math.sqrt(self._length)
-        )
+    def check(self, update_norm: float, distance: float) -> None:
+        motion = max(distance, update_norm)
         self._rounds += 1
         if self._rounds <= _CALM_ROUNDS or not self._scale:
             self._scale = max(self._scale, motion)

@@ -1,6 +1,5 @@
 """The one round loop, into which every algorithm plugs."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -120,9 +119,7 @@ class Peer:
         y = model.weights.read()
         if (protected := self._parts.protect(round, self._x, y)) is not y:
             y = model.weights.write(protected)
-        change = y - self._x
-        metrics = health.measure_change(change, model.buffers.read(), round)
-        metrics["update_norm"] = math.hypot(metrics["change_mean"], metrics["change_std"]) * len(y) ** 0.5
+        change, metrics = health.measure_change(self._x, y, model.buffers.read(), round)
         stopwatch.lap("protect")
         weights: dict[int, float]
         indices: Tensor | None
@@ -131,7 +128,7 @@ class Peer:
             weights, indices = {}, torch.empty(0, dtype=torch.int64)
         else:
             weights, indices, distance, size = self._exchange.run(round, self._x, y, change, stopwatch)
-            self._watch.check(metrics, distance)
+            self._watch.check(metrics["update_norm"], distance)
             metrics["disagreement"] = distance / (size or 1.0)
         self._x.copy_(model.weights.vector)
         self.round, self._has_synced = round, True

@@ -8,6 +8,7 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
+from decentralized.compiled import Floats, FloatsOut, compiled
 from decentralized.errors import InputError
 from decentralized.parts import Context, View
 from decentralized.sharing.base import Payload, Share, Sharing
@@ -63,12 +64,12 @@ class Delta(Sharing):
         self.k = min(len(x), self.room or count(settings.alpha or max(ALPHA, FEWEST / len(x)), len(x)))
 
     def share(self, y: Tensor, change: Tensor, round: int) -> Share:
-        v = torch.sub(y, self.mirrors.own, out=change).add_(self.accumulator, alpha=BETA)
-        payload, indices = self._fit(v.numpy(), self.room) if self.room else self._compress(v.numpy(), self.k)
-        q = self.signs.values(payload, indices)
-        np.add.at(self.mirrors.own.numpy(), indices, q)
-        np.subtract.at(v.numpy(), indices, q)
-        self.accumulator.lerp_(v, RATE)
+        v, own = change.numpy(), self.mirrors.own.numpy()
+        _unsent(y.numpy(), own, self.accumulator.numpy(), v)
+        payload, indices = self._fit(v, self.room) if self.room else self._compress(v, self.k)
+        self.signs.add(own, payload, indices)
+        self.signs.add(v, payload, indices, sign=-1)
+        self.accumulator.lerp_(change, RATE)
         return Share(self.mirrors.publish(payload, applied=True), self.mirrors.own, torch.from_numpy(indices))
 
     def receive(self, neighbour: int, payload: Payload) -> View:
@@ -82,8 +83,7 @@ class Delta(Sharing):
         self.accumulator.zero_()
 
     def _update(self, copy: Tensor, payload: Payload) -> None:
-        indices = self.signs.indices(payload)
-        np.add.at(copy.numpy(), indices, self.signs.values(payload, indices))
+        self.signs.add(copy.numpy(), payload, self.signs.indices(payload))
 
     def _compress(self, v: np.ndarray, k: int) -> tuple[Payload, np.ndarray]:
         """A zero has no sign, so it is never sent."""
@@ -103,6 +103,13 @@ class Delta(Sharing):
                 self.k = min(int(aim) + 1, len(v), 8 * room)
                 return payload, indices
             self.k = int(aim)
+
+
+@compiled()
+def _unsent(y: Floats, own: Floats, m: Floats, v: FloatsOut) -> None:
+    assert len(y) == len(own) == len(m) == len(v)
+    for i in range(len(v)):
+        v[i] = y[i] - own[i] + np.float32(BETA) * m[i]
 
 
 def _room(settings: Delta.Settings, context: Context) -> int | None:

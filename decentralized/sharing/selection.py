@@ -1,9 +1,11 @@
 """Choosing coordinates: the largest, or some at random."""
 
 import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
+
+from decentralized.compiled import Floats, FloatsOut, IntsOut, compiled
 
 _SAMPLE = 4096
-_BLOCK = 2**16  # values whose magnitudes stay in the cache
 
 
 def count(alpha: float, length: int) -> int:
@@ -12,17 +14,13 @@ def count(alpha: float, length: int) -> int:
 
 def largest(scores: np.ndarray, k: int) -> np.ndarray:
     """The sorted indices of the k largest |scores|, exactly, with ties going to the lower index."""
-    candidates = _candidates(scores, k)
-    magnitudes = np.abs(scores if candidates is None else scores.take(candidates))
-    cut = np.partition(magnitudes, len(magnitudes) - k)[-k]
-    keep = magnitudes >= cut
-    if surplus := np.count_nonzero(keep) - k:
-        keep[np.flatnonzero(magnitudes == cut)[-surplus:]] = False
-    chosen = np.flatnonzero(keep)
-    return chosen if candidates is None else candidates.take(chosen)
+    scores = np.ascontiguousarray(scores, np.float32)
+    indices, magnitudes = _candidates(scores, k) or (np.arange(len(scores)), np.abs(scores))
+    _keep_largest(indices, magnitudes, np.partition(magnitudes, len(magnitudes) - k)[-k], k)
+    return indices[:k]
 
 
-def _candidates(scores: np.ndarray, k: int) -> np.ndarray | None:
+def _candidates(scores: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray] | None:
     """A few more than the k largest, by a threshold that a sample suggests; None if that fails.
 
     Partitioning these is ten times faster than partitioning everything.
@@ -38,13 +36,43 @@ def _candidates(scores: np.ndarray, k: int) -> np.ndarray | None:
     rank = int(expected + 4 * expected**0.5) + 2
     if rank >= len(sample):
         return None
-    threshold = np.partition(sample, len(sample) - rank)[-rank]
-    over = np.empty(len(scores), dtype=bool)
-    for start in range(0, len(scores), _BLOCK):
-        block = slice(start, start + _BLOCK)
-        np.greater(np.abs(scores[block]), threshold, out=over[block])
-    candidates = np.flatnonzero(over)
-    return candidates if len(candidates) >= k else None
+    sample.partition(len(sample) - rank)
+    room = 2 * (rank + 8) * stride
+    indices, magnitudes = np.empty(room, np.int64), np.empty(room, np.float32)
+    found = _find_over(scores, sample[-rank], indices, magnitudes)
+    return (indices[:found], magnitudes[:found]) if found >= k else None
+
+
+@compiled()
+def _find_over(scores: Floats, threshold: float, indices: IntsOut, magnitudes: FloatsOut) -> int:
+    """Returns how many |scores| are over the threshold, or 0 if there is no room for them.
+
+    It compares 64 at once, into the bits of one word, because a branch for each would be mispredicted.
+    """
+    found = 0
+    for start in range(0, len(scores), 64):
+        if found + 64 > len(indices):
+            return 0
+        block, over = scores[start : start + 64], 0
+        for i in range(len(block)):
+            over |= (abs(block[i]) > threshold) << i
+        while over:
+            i = trailing_zeros(over)
+            indices[found], magnitudes[found] = start + i, abs(block[i])
+            found, over = found + 1, over ^ (1 << i)
+    return found
+
+
+@compiled()
+def _keep_largest(indices: IntsOut, magnitudes: Floats, cut: float, k: int) -> None:
+    """Moves k indices to the front: those over the cut, and the first of those at it."""
+    ties, kept = k, 0
+    for i in range(len(magnitudes)):
+        ties -= magnitudes[i] > cut
+    for i in range(len(magnitudes)):
+        tied = (magnitudes[i] == cut) & (ties > 0)
+        indices[kept] = indices[i]
+        kept, ties = kept + ((magnitudes[i] > cut) | tied), ties - tied
 
 
 def drawn(seed: int, k: int, length: int) -> np.ndarray:

@@ -1,7 +1,7 @@
 """The task of predicting a class, or a quantity, for each sample."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -60,6 +60,7 @@ class Supervised:
             rows = self.batches.at(self._step)
             self._step += 1  # before the optimizer's hooks run, which may save the position
             losses.append(self.step(self.model, self.optimizer, self.share.train, rows))
+        _drop_gradients(self._parameters)  # the round's vectors can have their memory, which is in the cache
         return {"train_loss": sum(loss.item() for loss in losses) / self.steps}
 
     def evaluate(self) -> dict[str, float]:
@@ -166,12 +167,17 @@ class Supervised:
         self.steps = steps if self.samples else 0
 
     def _backward(self, model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
-        for parameter in self._parameters if model is self.model else model.parameters():
-            parameter.grad = None  # zero_grad(), without its profiler's overhead
-        outputs = model(inputs) if len(inputs) > 1 else _forward_one(model, inputs)
+        _drop_gradients(self._parameters if model is self.model else model.parameters())
+        outputs = model(inputs) if inputs.shape[0] > 1 else _forward_one(model, inputs)
         loss = self.loss(outputs, targets)
         loss.backward()
         return loss.detach()
+
+
+def _drop_gradients(parameters: Iterable[Tensor]) -> None:
+    """zero_grad(), without its profiler's overhead."""
+    for parameter in parameters:
+        parameter.grad = None
 
 
 def _forward_one(model: nn.Module, inputs: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ A byte b < 255 skips b positions and names the next one. The byte 255 skips 255 
 
 import numpy as np
 
+from decentralized.compiled import Bytes, BytesOut, Ints, IntsOut, compiled
 from decentralized.errors import WireError
 from decentralized.wire.entropy import Buffer, compress, decompress
 
@@ -13,25 +14,40 @@ _SKIP = 255
 
 def encode_indices(indices: np.ndarray) -> bytes:
     """`indices` must be strictly increasing."""
-    gaps = indices.astype(np.int64)
-    gaps[1:] -= indices[:-1] + 1
-    symbols = gaps.astype(np.uint8)
-    far = np.flatnonzero(gaps >= _SKIP)
-    if len(far):
-        skips, symbols[far] = np.divmod(gaps[far], _SKIP)
-        symbols = np.insert(symbols, np.repeat(far, skips), _SKIP)
-    return compress(symbols)
+    symbols = np.empty(len(indices) and len(indices) + int(indices[-1]) // _SKIP, np.uint8)
+    return compress(symbols[: _write_gaps(np.ascontiguousarray(indices, np.int64), symbols)])
 
 
 def decode_indices(data: Buffer, length: int) -> np.ndarray:
     """Strictly increasing int64 indices, all below `length`."""
     symbols = decompress(data, most=length)
-    if not len(symbols):
-        return np.empty(0, np.int64)
-    named = symbols != _SKIP
-    positions = (symbols + named).astype(np.int64)
-    positions[0] -= 1
-    np.cumsum(positions, out=positions)
-    if positions[-1] >= length:
-        raise WireError(f"index {positions[-1]} is outside a vector of {length}")
-    return positions if named.all() else positions[named]
+    indices = np.empty(len(symbols), np.int64)
+    count, last = _read_gaps(symbols, indices)
+    if last >= length:
+        raise WireError(f"index {last} is outside a vector of {length}")
+    return indices[:count]
+
+
+@compiled()
+def _write_gaps(indices: Ints, symbols: BytesOut) -> int:
+    """Returns the number of symbols."""
+    count, last = 0, -1
+    for index in indices:
+        while index - last > _SKIP:
+            symbols[count] = _SKIP
+            count, last = count + 1, last + _SKIP
+        symbols[count] = index - last - 1
+        count, last = count + 1, index
+    return count
+
+
+@compiled()
+def _read_gaps(symbols: Bytes, indices: IntsOut) -> tuple[int, int]:
+    """Returns the number of indices, and the last position that was named or skipped."""
+    count, last = 0, -1
+    for symbol in symbols:
+        named = symbol != _SKIP
+        last += symbol + named
+        indices[count] = last
+        count += named
+    return count, last

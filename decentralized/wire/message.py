@@ -67,11 +67,11 @@ class Message:
         view = memoryview(data)
         end = 2 + int.from_bytes(view[:2], "little")
         match unpack(view[2:end]):
-            case [str() as kind, dict() as fields, dict() as sizes] if all(
-                isinstance(name, str) and is_count(size) for name, size in sizes.items()
-            ):
+            case [str() as kind, dict() as fields, dict() as sizes]:
                 parts = Parts()
                 for name, size in sizes.items():
+                    if type(name) is not str or not is_count(size):
+                        raise WireError("a message head of the wrong shape")
                     start = end + -end % _ALIGN
                     parts[name], end = view[start : start + size], start + size
             case _:

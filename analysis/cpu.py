@@ -1,0 +1,118 @@
+"""CPU time per node and round on the standard workload, beside plain PyTorch.
+
+python -m analysis.cpu [NAME]...
+
+A machine's speed drifts by more than the variants differ. So all of them are started, and they take
+turns of half a second while the others are suspended.
+"""
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from analysis.harness import ROOT, W1, print_row
+
+NODES = 16
+TURN = 0.5  # seconds
+TURNS, BLOCKS = 6, 5  # turns of each variant in a block, and blocks, each of which gives one figure
+WARM_UP = 10  # rounds
+PATIENCE = 120  # seconds to get that far
+
+BARE = "bare loop"
+PLAIN = {BARE: [], "bare loop, long turns": ["--long-turns"], "gloo averaging": ["--averaging"]}
+OURS = {
+    "none": ["--set=sharing.method=none"],
+    "delta": [],
+    "delta, plain text": ["--insecure"],
+    "topk": ["--set=sharing.method=topk"],
+}
+
+
+class Variant(NamedTuple):
+    processes: list[psutil.Process]  # the nodes, and what started them
+    rounds: Callable[[], int]  # of all nodes together
+
+    def run(self, seconds: float) -> None:
+        for process in self.processes:
+            process.resume()
+        time.sleep(seconds)
+        for process in self.processes:
+            process.suspend()
+
+    def reading(self) -> tuple[float, int]:
+        """User and system time of all threads, and the rounds that it bought."""
+        return sum(sum(process.cpu_times()[:2]) for process in self.processes), self.rounds()
+
+
+@contextmanager
+def started(name: str) -> Iterator[Variant]:
+    """Warmed up and suspended."""
+    with tempfile.TemporaryDirectory() as out:
+        if name in PLAIN:
+            command, rounds = ["analysis.plain", out, *PLAIN[name]], partial(_plain_rounds, Path(out))
+        else:
+            command = ["decentralized", "run", str(W1), f"--out={out}", "--rounds=1000000", *OURS[name]]
+            command += ["--set=eval.every=1000000", "--set=checkpoint.every=0", "--set=network.timeout=60"]
+            rounds = partial(_our_rounds, Path(out))
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        with psutil.Popen([sys.executable, "-m", *command], cwd=ROOT, **quiet) as parent:
+            try:
+                end = time.monotonic() + PATIENCE
+                while rounds() < NODES * WARM_UP:
+                    if parent.poll() is not None or time.monotonic() > end:
+                        raise SystemExit(f"{name} did not get going: python -m {' '.join(command)}")
+                    time.sleep(0.2)
+                variant = Variant([parent, *parent.children(recursive=True)], rounds)
+                variant.run(0)
+                yield variant
+            finally:
+                with suppress(psutil.Error):
+                    for process in (*parent.children(recursive=True), parent):
+                        process.kill()
+
+
+def _plain_rounds(out: Path) -> int:
+    return sum(path.stat().st_size for path in out.glob("*.rounds"))
+
+
+def _our_rounds(out: Path) -> int:
+    logs = (path.read_bytes().split(b"\n")[:-1] for path in out.glob("nodes/*/metrics.jsonl"))
+    return sum(json.loads(lines[-1])["round"] for lines in logs if lines)
+
+
+def measure(names: list[str]) -> dict[str, list[float]]:
+    """Each variant's milliseconds per node and round, in each block."""
+    times: dict[str, list[float]] = {name: [] for name in names}
+    with ExitStack() as stack:
+        variants = {name: stack.enter_context(started(name)) for name in names}
+        for _ in range(BLOCKS):
+            before = {name: variant.reading() for name, variant in variants.items()}
+            for variant in TURNS * [*variants.values()]:
+                variant.run(TURN)
+            for name, variant in variants.items():
+                seconds, rounds = (
+                    now - then for now, then in zip(variant.reading(), before[name], strict=True)
+                )
+                times[name].append(1e3 * seconds / rounds)
+    return times
+
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - {*PLAIN, *OURS}:
+        raise SystemExit(f"{min(unknown)!r} is none of {[*PLAIN, *OURS]}")
+    times = measure([*dict.fromkeys([BARE, *(sys.argv[1:] or [*PLAIN, *OURS])])])
+    print_row(["", "CPU ms per node and round", "Over the bare loop", "Range"], header=True)
+    for name, each in times.items():
+        ratios = [own / bare for own, bare in zip(each, times[BARE], strict=True)]
+        medians = f"{statistics.median(each):.1f}", f"{statistics.median(ratios):.2f}x"
+        print_row([name, *medians, f"{min(ratios):.2f} to {max(ratios):.2f}"])

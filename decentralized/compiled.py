@@ -1,0 +1,44 @@
+"""Loops over arrays, compiled with Numba.
+
+On a small model, a round's maths costs as much as its training if each operation is a pass of its own
+over the vector. Only the loops that every round runs are compiled.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, Any, Literal, TypeVar, get_type_hints
+
+import numba
+import numpy as np
+from numba import types
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# The annotations of a compiled function are its signature. All arrays are flat and contiguous.
+Floats = Annotated[np.ndarray, types.Array(types.float32, 1, "C", readonly=True)]
+Ints = Annotated[np.ndarray, types.Array(types.int64, 1, "C", readonly=True)]
+Bytes = Annotated[np.ndarray, types.Array(types.uint8, 1, "C", readonly=True)]
+FloatsOut = Annotated[np.ndarray, types.float32[::1]]
+IntsOut = Annotated[np.ndarray, types.int64[::1]]
+BytesOut = Annotated[np.ndarray, types.uint8[::1]]
+_SCALARS = {int: types.int64, float: types.float32}
+
+
+def compiled(*liberties: Literal["contract", "reassoc"]) -> Callable[[F], F]:
+    """Compiles at once, so that nodes forked later share the code. Every index is checked, as in Python.
+
+    The arithmetic is as written, and alike on all machines, unless `liberties` allow fused multiply-adds
+    ("contract") or sums in another order ("reassoc").
+    """
+
+    def compile_now(function: F) -> Any:
+        hints = get_type_hints(function, include_extras=True)
+        del hints["return"]
+        signature = tuple(_SCALARS.get(hint) or hint.__metadata__[0] for hint in hints.values())
+        jit = partial(numba.njit, signature, boundscheck=True, fastmath=set(liberties))
+        try:
+            return jit(cache=True)(function)
+        except (RuntimeError, OSError):  # there is no folder for the cache, or no room in it
+            return jit()(function)
+
+    return compile_now
