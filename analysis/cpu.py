@@ -3,7 +3,7 @@
 python -m analysis.cpu [NAME]...
 
 A machine's speed drifts by more than the variants differ. So all of them are started, and they take
-turns of half a second while the others are suspended.
+turns of two seconds while the others are suspended.
 """
 
 import json
@@ -23,8 +23,8 @@ import psutil
 from analysis.harness import ROOT, W1, print_row
 
 NODES = 16
-TURN = 0.5  # seconds
-TURNS, BLOCKS = 6, 5  # turns of each variant in a block, and blocks, each of which gives one figure
+TURN = 2  # seconds
+TURNS, BLOCKS = 2, 7  # turns of each variant in a block, and blocks, each of which gives one figure
 WARM_UP = 10  # rounds
 PATIENCE = 120  # seconds to get that far
 

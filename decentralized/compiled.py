@@ -42,3 +42,12 @@ def compiled(*liberties: Literal["contract", "reassoc"]) -> Callable[[F], F]:
             return jit()(function)
 
     return compile_now
+
+
+def floats(values: Any) -> np.ndarray:
+    """A tensor or an array as `Floats`, copied only if it must be."""
+    return np.ascontiguousarray(values if isinstance(values, np.ndarray) else values.numpy(), np.float32)
+
+
+def ints(values: Any) -> np.ndarray:
+    return np.ascontiguousarray(values if isinstance(values, np.ndarray) else values.numpy(), np.int64)

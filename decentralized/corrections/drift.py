@@ -4,7 +4,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from decentralized.compiled import Floats, FloatsOut, compiled
+from decentralized.compiled import Floats, FloatsOut, compiled, floats
 from decentralized.corrections.base import Correction, Mixed
 from decentralized.parts import Context
 
@@ -33,7 +33,7 @@ class Drift(Shifting):
     sums_pulls = True
 
     def follow(self, mixed: Mixed) -> None:
-        _fade_and_add(self.shift.numpy(), 1 - self.settings.leak, mixed.pull.numpy(), self.settings.kappa)
+        _fade_and_add(self.shift.numpy(), 1 - self.settings.leak, floats(mixed.pull), self.settings.kappa)
 
 
 @compiled("contract")

@@ -7,9 +7,9 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from decentralized.compiled import Floats, FloatsOut, Ints, compiled
 from decentralized.hooks import Hooks
 from decentralized.mixing.agreement import Agreement
+from decentralized.mixing.sums import add_gap, weighted_sum
 from decentralized.parts import Context, Part, View
 
 
@@ -41,42 +41,9 @@ class Mixing(Part, ABC):
 
     def pull(self, own: Tensor, views: Mapping[int, View], weights: Mapping[int, float]) -> Tensor:
         """Σ_j W_ij (view_j − own), in a new tensor. Neighbours count in id order, so the bits repeat."""
-        pull, mine = torch.empty_like(own), own.numpy()
-        whole = [
-            (view.values.numpy(), weights[n]) for n, view in sorted(views.items()) if view.indices is None
-        ]
-        start, factor = mine, -sum(weight for _, weight in whole)
-        for first in range(0, len(whole) or 1, 4):
-            group = whole[first : first + 4]
-            group += [(mine, 0.0)] * (4 - len(group))
-            _add_four(pull.numpy(), start, factor, *group[0], *group[1], *group[2], *group[3])
-            start, factor = pull.numpy(), 1.0
-        for neighbour, (values, indices) in sorted(views.items()):
-            if indices is not None:
-                _pull_at(pull.numpy(), mine, indices.numpy(), values.numpy(), weights[neighbour])
+        whole = sorted(neighbour for neighbour, view in views.items() if view.indices is None)
+        factors, vectors = [weights[n] for n in whole], [views[n].values for n in whole]
+        pull = weighted_sum([-sum(factors), *factors], [own, *vectors]) if whole else torch.zeros_like(own)
+        for neighbour in sorted(views.keys() - whole):
+            add_gap(pull, weights[neighbour], views[neighbour], own)
         return pull
-
-
-@compiled("contract")
-def _add_four(
-    out: FloatsOut,
-    s: Floats,
-    ws: float,
-    a: Floats,
-    wa: float,
-    b: Floats,
-    wb: float,
-    c: Floats,
-    wc: float,
-    d: Floats,
-    wd: float,
-) -> None:
-    assert len(out) == len(s) == len(a) == len(b) == len(c) == len(d)
-    for i in range(len(out)):
-        out[i] = wa * a[i] + ws * s[i] + wb * b[i] + wc * c[i] + wd * d[i]
-
-
-@compiled()
-def _pull_at(pull: FloatsOut, own: Floats, indices: Ints, values: Floats, weight: float) -> None:
-    for j, index in enumerate(indices):
-        pull[index] += (values[j] - own[index]) * weight

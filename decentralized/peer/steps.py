@@ -6,10 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from decentralized.corrections import Correction
 from decentralized.flat import Flat
 from decentralized.hooks import Hooks, Step
+
+Hook = Callable[..., Any]  # as an optimizer takes them, for before and after its step
 
 
 class Steps:
@@ -20,20 +23,40 @@ class Steps:
         self._weights, self._x, self._correction, self._parts = weights, x, correction, parts
         self._per_round = 1
         self._rates: list[tuple[dict[str, Any], Any]] = []  # each group's own, during a step at another pace
-        self._hooks: list[torch.utils.hooks.RemovableHandle] = []
+        self._undo: list[Callable[[], object]] = []
 
-    def follow(
-        self, optimizer: torch.optim.Optimizer, per_round: int, then: Callable[[], object] | None
-    ) -> None:
-        """`then` is called after the last step of each round."""
-        step = Step(self._weights, optimizer, self._x)
+    def follow(self, optimizer: Optimizer, per_round: int, then: Callable[[], object] | None) -> None:
+        """`then` is called after the last step of each round. Without it, the loop is an experiment's."""
+        before, after = self._around(optimizer, per_round, then)
+        if then is None and _is_plain(optimizer):
+            self._undo = [_replace_step(optimizer, before, after)]
+        else:
+            self._undo = [
+                optimizer.register_step_pre_hook(torch.compiler.disable(before)).remove,
+                optimizer.register_step_post_hook(torch.compiler.disable(after)).remove,
+            ]
+
+    def end_round(self) -> None:
+        """Whatever steps did not apply of the shift is applied now, so that all of it counts."""
+        if self.taken < self._per_round:
+            self._shift(1 - self.taken / self._per_round)
+        self.taken = 0
+
+    def stop(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+
+    def _around(
+        self, optimizer: Optimizer, per_round: int, then: Callable[[], object] | None
+    ) -> tuple[Hook, Hook]:
+        step, self._per_round = Step(self._weights, optimizer, self._x), max(1, per_round)
 
         def on_gradients(loss: Any = None) -> Any:
             for part in self._parts:
                 part.on_gradients(step)
             return loss
 
-        def before_step(_: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        def before(_: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
             for part in self._parts:
                 part.before_step(step)
             self._set_pace(optimizer, math.prod([part.pace for part in self._parts]))
@@ -43,7 +66,7 @@ class Steps:
                 return (args[0], lambda: on_gradients(args[1]()), *args[2:]), options
             return on_gradients()
 
-        def after_step(*_: Any) -> None:
+        def after(*_: Any) -> None:
             self._set_pace(optimizer, 1)
             self.taken += 1
             if self.taken <= per_round:
@@ -53,23 +76,9 @@ class Steps:
             if then and self.taken >= per_round:
                 then()
 
-        self._per_round = max(1, per_round)
-        self._hooks = [
-            optimizer.register_step_pre_hook(torch.compiler.disable(before_step)),
-            optimizer.register_step_post_hook(torch.compiler.disable(after_step)),
-        ]
+        return before, after
 
-    def end_round(self) -> None:
-        """Whatever steps did not apply of the shift is applied now, so that all of it counts."""
-        if self.taken < self._per_round:
-            self._shift(1 - self.taken / self._per_round)
-        self.taken = 0
-
-    def stop(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
-
-    def _set_pace(self, optimizer: torch.optim.Optimizer, pace: float) -> None:
+    def _set_pace(self, optimizer: Optimizer, pace: float) -> None:
         """Between steps the rates are the optimizer's own, so a scheduler or a checkpoint sees no change."""
         for group, rate in self._rates:
             group["lr"] = rate
@@ -80,3 +89,26 @@ class Steps:
     def _shift(self, share: float) -> None:
         if self._correction.shift is not None:
             self._weights.add(self._correction.shift, share)
+
+
+def _is_plain(optimizer: Optimizer) -> bool:
+    """Whether it is one of torch's, with no scheduler or hook on its step."""
+    kind, attributes = type(optimizer), vars(optimizer)
+    hooked = any(attributes.get(f"_optimizer_step_{when}_hooks", True) for when in ("pre", "post"))
+    wrapped = kind.__module__.startswith("torch.optim.") and hasattr(kind.step, "__wrapped__")
+    return wrapped and not hooked and "step" not in attributes
+
+
+def _replace_step(optimizer: Optimizer, before: Hook, after: Hook) -> Callable[[], object]:
+    """Go around torch's hooks and profiler, which take a tenth of a small model's step. Returns the undo."""
+    bare = vars(type(optimizer).step)["__wrapped__"]
+
+    def step(*args: Any, **options: Any) -> Any:
+        args = (optimizer, *args)
+        args, options = before(optimizer, args, options) or (args, options)
+        loss = bare(*args, **options)
+        after()
+        return loss
+
+    vars(optimizer)["step"] = step
+    return lambda: vars(optimizer).pop("step")

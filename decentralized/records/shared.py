@@ -27,7 +27,7 @@ LAYERS = "layers.bin"
 INDICES = "indices.bin"
 ACCUMULATED = "accumulated.bin"
 
-SAVE_SECONDS = 2.0  # the counts on disk are at least this far apart in time,
+SAVE_SECONDS = 10.0  # the counts on disk are at least this far apart in time,
 SAVE_COST = 0.005  # and further if saving them would take more than this part of the run
 
 

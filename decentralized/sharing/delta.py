@@ -8,7 +8,7 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from decentralized.compiled import Floats, FloatsOut, compiled
+from decentralized.compiled import Floats, FloatsOut, Ints, compiled
 from decentralized.errors import InputError
 from decentralized.parts import Context, View
 from decentralized.sharing.base import Payload, Share, Sharing
@@ -67,8 +67,9 @@ class Delta(Sharing):
         v, own = change.numpy(), self.mirrors.own.numpy()
         _unsent(y.numpy(), own, self.accumulator.numpy(), v)
         payload, indices = self._fit(v, self.room) if self.room else self._compress(v, self.k)
-        self.signs.add(own, payload, indices)
-        self.signs.add(v, payload, indices, sign=-1)
+        q = self.signs.values(payload, indices)
+        _add_at(own, indices, q, 1)
+        _add_at(v, indices, q, -1)
         self.accumulator.lerp_(change, RATE)
         return Share(self.mirrors.publish(payload, applied=True), self.mirrors.own, torch.from_numpy(indices))
 
@@ -83,15 +84,15 @@ class Delta(Sharing):
         self.accumulator.zero_()
 
     def _update(self, copy: Tensor, payload: Payload) -> None:
-        self.signs.add(copy.numpy(), payload, self.signs.indices(payload))
+        indices = self.signs.indices(payload)
+        _add_at(copy.numpy(), indices, self.signs.values(payload, indices), 1)
 
     def _compress(self, v: np.ndarray, k: int) -> tuple[Payload, np.ndarray]:
         """A zero has no sign, so it is never sent."""
         indices = largest(v, k) if k else np.empty(0, np.int64)
-        values = v.take(indices)
-        if not values.all():
-            indices, values = indices[values != 0], values[values != 0]
-        return self.signs.encode(indices, values), indices
+        if not (values := v.take(indices)).all():
+            indices = indices[values != 0]
+        return self.signs.encode(v, indices), indices
 
     def _fit(self, v: np.ndarray, room: int) -> tuple[Payload, np.ndarray]:
         """Coded indices vary in size. So k aims just under `room`, and a message over it is made again."""
@@ -110,6 +111,13 @@ def _unsent(y: Floats, own: Floats, m: Floats, v: FloatsOut) -> None:
     assert len(y) == len(own) == len(m) == len(v)
     for i in range(len(v)):
         v[i] = y[i] - own[i] + np.float32(BETA) * m[i]
+
+
+@compiled()
+def _add_at(vector: FloatsOut, indices: Ints, values: Floats, sign: float) -> None:
+    assert len(indices) == len(values)
+    for j in range(len(indices)):
+        vector[np.uint64(indices[j])] += sign * values[j]  # unsigned, so no time goes to negative indices
 
 
 def _room(settings: Delta.Settings, context: Context) -> int | None:

@@ -10,7 +10,7 @@ from decentralized.errors import WireError
 from decentralized.flat import as_tensor
 from decentralized.sharing.base import Payload
 from decentralized.wire.entropy import Buffer
-from decentralized.wire.values import decode_values, encode_values, read_array
+from decentralized.wire.values import decode_values, encode_values
 
 # Changes a copy in place by one message, or raises WireError and leaves it as it was.
 Update = Callable[[Tensor, Payload], None]
@@ -56,7 +56,7 @@ class Mirrors:
 
     def follow(self, owner: int, payload: Payload) -> Tensor:
         """Apply a message to the mirror of its sender, and return that mirror."""
-        tag = int(read_array(payload["tag"], "<u4", 1)[0])
+        tag = _read_tag(payload)
         if tag != self.tags[owner]:
             self.tags[owner] = None
             raise OutOfStep("a message that does not follow from the last one")
@@ -69,7 +69,7 @@ class Mirrors:
 
     def restore(self, owner: int, snapshot: Payload) -> None:
         copy = self.copies[owner].view(-1)
-        tag = int(read_array(snapshot["tag"], "<u4", 1)[0])
+        tag = _read_tag(snapshot)
         copy.copy_(as_tensor(decode_values(snapshot["values"], len(copy))))
         self.tags[owner] = tag
 
@@ -84,7 +84,14 @@ class Mirrors:
             self.tags[owner] = state[str(owner)]["tag"]
 
 
+def _read_tag(payload: Payload) -> int:
+    if len(tag := payload["tag"]) != 4:
+        raise WireError(f"a tag of {len(tag)} bytes")
+    return int.from_bytes(tag, "little")
+
+
 def _extended(tag: int, payload: Payload) -> int:
-    for name in sorted(payload.keys() - {"tag"}):
-        tag = zlib.crc32(payload[name], tag)
+    for name in sorted(payload):
+        if name != "tag":
+            tag = zlib.crc32(payload[name], tag)
     return tag

@@ -3,7 +3,7 @@
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-from decentralized.compiled import Floats, FloatsOut, IntsOut, compiled
+from decentralized.compiled import Floats, FloatsOut, IntsOut, compiled, floats
 
 _SAMPLE = 4096
 
@@ -14,7 +14,7 @@ def count(alpha: float, length: int) -> int:
 
 def largest(scores: np.ndarray, k: int) -> np.ndarray:
     """The sorted indices of the k largest |scores|, exactly, with ties going to the lower index."""
-    scores = np.ascontiguousarray(scores, np.float32)
+    scores = floats(scores)
     indices, magnitudes = _candidates(scores, k) or (np.arange(len(scores)), np.abs(scores))
     _keep_largest(indices, magnitudes, np.partition(magnitudes, len(magnitudes) - k)[-k], k)
     return indices[:k]

@@ -4,72 +4,79 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from decentralized.compiled import Bytes, FloatsOut, Ints, compiled
+from decentralized.compiled import Bytes, BytesOut, Floats, FloatsOut, Ints, IntsOut, compiled
 from decentralized.errors import WireError
 from decentralized.sharing.base import Payload
 from decentralized.wire.indices import decode_indices, encode_indices
-from decentralized.wire.values import encode_values
 
-_LARGEST_SCALE = 2.0**50  # the wire refuses values whose squares overflow
-_LARGEST_BITS = int.from_bytes(encode_values(np.array([_LARGEST_SCALE]), "bf16"), "little")
+_LARGEST_SCALE = (127 + 50) << 7  # 2⁵⁰ as a bfloat16; the wire refuses values whose squares overflow
 
 
 class SparseSigns:
     """The parts are `indices`, `signs`, and in `scales` one bfloat16 for each layer that has an index.
 
-    Adding a message to a vector takes one float32 addition a value, so every machine gets the same bits.
+    Decoding does no arithmetic but a change of sign, so every machine gets the same bits.
     """
 
     def __init__(self, sizes: Sequence[int]) -> None:
-        self._edges = np.cumsum([0, *sizes], dtype=np.int64)
+        self._ends = np.cumsum(sizes, dtype=np.int64)
+        self._length, self._cuts = sum(sizes), np.zeros(len(sizes) + 1, np.int64)
 
-    def encode(self, indices: np.ndarray, values: np.ndarray) -> Payload:
-        cuts = np.array(sorted(set(indices.searchsorted(self._edges).tolist())))  # between those layers
-        scales = np.add.reduceat(np.abs(values), cuts[:-1]) / (cuts[1:] - cuts[:-1])
-        return {
-            "indices": encode_indices(indices),
-            "signs": np.packbits(np.signbit(values)).tobytes(),
-            "scales": encode_values(np.minimum(scales, _LARGEST_SCALE), "bf16"),
-        }
+    def encode(self, vector: np.ndarray, indices: np.ndarray) -> Payload:
+        signs = np.zeros(-(-len(indices) // 8), np.uint8)
+        cuts = self._cut(indices)
+        scales = np.empty(2 * len(cuts) - 2, np.uint8)
+        _quantize(vector, indices, cuts, signs, scales)
+        return {"indices": encode_indices(indices), "signs": signs.tobytes(), "scales": scales.tobytes()}
 
     def indices(self, payload: Payload) -> np.ndarray:
-        return decode_indices(payload["indices"], int(self._edges[-1]))
+        return decode_indices(payload["indices"], self._length)
 
-    def add(self, vector: np.ndarray, payload: Payload, indices: np.ndarray, sign: int = 1) -> None:
-        """vector += sign · q. Raises WireError, with `vector` as it was, unless the payload is sound."""
+    def values(self, payload: Payload, indices: np.ndarray) -> np.ndarray:
         signs, scales = np.frombuffer(payload["signs"], np.uint8), np.frombuffer(payload["scales"], np.uint8)
-        cuts = indices.searchsorted(self._edges)
-        if not _is_sound(cuts, signs, scales):
-            raise WireError("signs or scales that do not fit the indices, or a scale that is out of range")
-        _add(vector, indices, cuts, signs, scales, sign)
+        cuts, values = self._cut(indices), np.empty(len(indices), np.float32)
+        if len(signs) != -(-len(indices) // 8) or len(scales) != 2 * len(cuts) - 2:
+            raise WireError("signs or scales that do not fit the indices")
+        if not _expand(cuts, signs, scales, values):
+            raise WireError("a scale that is negative, or too large")
+        return values
+
+    def _cut(self, indices: np.ndarray) -> np.ndarray:
+        """Where the indices of each layer that has any begin, and where the last end."""
+        return self._cuts[: _find_cuts(indices, self._ends, self._cuts)]
 
 
 @compiled()
-def _scale_bits(scales: Bytes, number: int) -> int:
-    return scales[2 * number] + 256 * scales[2 * number + 1]
+def _find_cuts(indices: Ints, ends: Ints, cuts: IntsOut) -> int:
+    found = 1
+    for end in ends:
+        cuts[found] = np.searchsorted(indices, end)
+        found += cuts[found] > cuts[found - 1]
+    return found
 
 
 @compiled()
-def _is_sound(cuts: Ints, signs: Bytes, scales: Bytes) -> bool:
-    """The indices of layer l are those from cuts[l] to cuts[l + 1]."""
-    used = 0
+def _quantize(vector: Floats, indices: Ints, cuts: Ints, signs: BytesOut, scales: BytesOut) -> None:
     for layer in range(len(cuts) - 1):
-        used += cuts[layer] < cuts[layer + 1]
-    if len(signs) != (cuts[-1] + 7) // 8 or len(scales) != 2 * used:
-        return False
-    for number in range(used):  # noqa: SIM110, as Numba has no generators
-        if _scale_bits(scales, number) > _LARGEST_BITS:  # the highest bit is the sign
+        total = 0.0
+        for i in range(cuts[layer], cuts[layer + 1]):
+            value = vector[indices[i]]
+            signs[i >> 3] |= (value < 0) << (7 - (i & 7))
+            total += abs(value)
+        bits = np.float32(total / (cuts[layer + 1] - cuts[layer])).view(np.uint32)
+        scale = min((bits + 0x7FFF + (bits >> 16 & 1)) >> 16, _LARGEST_SCALE)  # to the nearest bfloat16
+        scales[2 * layer], scales[2 * layer + 1] = scale & 255, scale >> 8
+
+
+@compiled()
+def _expand(cuts: Ints, signs: Bytes, scales: Bytes, values: FloatsOut) -> bool:
+    """A bfloat16 is the upper half of a float32, whose highest bit is the sign."""
+    bits = values.view(np.uint32)
+    for layer in range(len(cuts) - 1):
+        scale = scales[2 * layer] + 256 * scales[2 * layer + 1]
+        if scale > _LARGEST_SCALE:
             return False
+        for i in range(cuts[layer], cuts[layer + 1]):
+            negative = (signs[i >> 3] >> (7 - (i & 7))) & 1
+            bits[i] = (negative << 31) | (scale << 16)
     return True
-
-
-@compiled()
-def _add(vector: FloatsOut, indices: Ints, cuts: Ints, signs: Bytes, scales: Bytes, sign: int) -> None:
-    used = 0
-    for layer in range(len(cuts) - 1):
-        if cuts[layer] < cuts[layer + 1]:
-            scale = np.uint32(_scale_bits(scales, used) << 16).view(np.float32)  # the upper half
-            used += 1
-            for i in range(cuts[layer], cuts[layer + 1]):
-                negative = (signs[i >> 3] >> (7 - (i & 7))) & 1
-                vector[indices[i]] += scale * np.float32(sign * (1 - 2 * negative))

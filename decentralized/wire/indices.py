@@ -5,7 +5,7 @@ A byte b < 255 skips b positions and names the next one. The byte 255 skips 255 
 
 import numpy as np
 
-from decentralized.compiled import Bytes, BytesOut, Ints, IntsOut, compiled
+from decentralized.compiled import Bytes, BytesOut, Ints, IntsOut, compiled, ints
 from decentralized.errors import WireError
 from decentralized.wire.entropy import Buffer, compress, decompress
 
@@ -15,7 +15,7 @@ _SKIP = 255
 def encode_indices(indices: np.ndarray) -> bytes:
     """`indices` must be strictly increasing."""
     symbols = np.empty(len(indices) and len(indices) + int(indices[-1]) // _SKIP, np.uint8)
-    return compress(symbols[: _write_gaps(np.ascontiguousarray(indices, np.int64), symbols)])
+    return compress(symbols[: _write_gaps(ints(indices), symbols)])
 
 
 def decode_indices(data: Buffer, length: int) -> np.ndarray:

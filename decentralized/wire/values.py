@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 
+from decentralized.compiled import Bytes, BytesOut, compiled
 from decentralized.errors import WireError
 from decentralized.wire.entropy import Buffer, compress, decompress
 
@@ -50,21 +51,38 @@ def decode_values(data: Buffer, count: int, precision: Precision = "fp32") -> np
 
 
 def pack_floats(values: np.ndarray) -> bytes:
-    """Lossless, in about 27 bits a value: the byte with sign and exponent is entropy-coded."""
-    values = np.ascontiguousarray(values, dtype="<f4")
-    octets = values.view(np.uint8)
-    return values.view("<u2")[::2].tobytes() + octets[2::4].tobytes() + compress(octets[3::4])
+    """Lossless, in about 27 bits a value: the low three bytes of each, and then the high ones entropy-coded."""
+    octets = np.ascontiguousarray(values, dtype="<f4").view(np.uint8)
+    low, high = np.empty(3 * len(values), np.uint8), np.empty(len(values), np.uint8)
+    _split(octets, low, high)
+    return low.tobytes() + compress(high)
 
 
 def unpack_floats(data: Buffer, count: int) -> np.ndarray:
-    low = read_array(data[: 2 * count], "<u2", count)
-    middle = read_array(data[2 * count : 3 * count], "u1", count)
-    bits = read_array(decompress(data[3 * count :], most=count).data, "u1", count).astype(np.uint32)
-    bits <<= 8
-    bits |= middle
-    bits <<= 16
-    bits |= low
-    return finite(bits.view(np.float32))
+    low = read_array(data[: 3 * count], "u1", 3 * count)
+    high = read_array(decompress(data[3 * count :], most=count).data, "u1", count)
+    octets = np.empty(4 * count, np.uint8)
+    _join(low, high, octets)
+    return finite(octets.view("<f4"))
+
+
+@compiled()
+def _split(octets: Bytes, low: BytesOut, high: BytesOut) -> None:
+    """The first, second and third bytes of all values follow each other in `low`."""
+    count = len(high)
+    first, second, third, bits = low[:count], low[count : 2 * count], low[2 * count :], octets.view(np.uint32)
+    assert len(first) == len(second) == len(third) == len(bits) == count
+    for i in range(count):
+        first[i], second[i], third[i], high[i] = bits[i], bits[i] >> 8, bits[i] >> 16, bits[i] >> 24
+
+
+@compiled()
+def _join(low: Bytes, high: Bytes, octets: BytesOut) -> None:
+    count = len(high)
+    first, second, third, bits = low[:count], low[count : 2 * count], low[2 * count :], octets.view(np.uint32)
+    assert len(first) == len(second) == len(third) == len(bits) == count
+    for i in range(count):
+        bits[i] = first[i] | second[i] << 8 | third[i] << 16 | high[i] << 24
 
 
 def read_array(data: Buffer, dtype: str, count: int) -> np.ndarray:
