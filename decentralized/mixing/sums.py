@@ -14,7 +14,7 @@ def weighted_sum(weights: Sequence[float], vectors: Sequence[Tensor]) -> Tensor:
     """Σ weight · vector, of two vectors or more. A pass adds four to the sum so far."""
     padding = -(len(vectors) - 1) % 4
     weight, *factors = [*weights, *[0.0] * padding]
-    start, *arrays = map(floats, [*vectors, *vectors[:1] * padding])
+    start, *arrays = map(floats, [*vectors, *[vectors[0]] * padding])
     total = np.empty_like(start)
     for at in range(0, len(arrays), 4):
         _add_four(total, weight, start, np.array(factors[at : at + 4], np.float32), *arrays[at : at + 4])

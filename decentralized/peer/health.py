@@ -58,7 +58,7 @@ def _subtract(y: Floats, x: Floats, change: FloatsOut) -> tuple[float, float]:
             out[i] = difference = after[i] - before[i]
             block_total += abs(difference)
             block_squares += difference * difference
-        total, squares = total + block_total, squares + block_squares
+        total, squares = total + float(block_total), squares + float(block_squares)
     return total, squares
 
 

@@ -57,7 +57,7 @@ def _find_over(scores: Floats, threshold: float, indices: IntsOut, magnitudes: F
         for i in range(len(block)):
             over |= (abs(block[i]) > threshold) << i
         while over:
-            i = trailing_zeros(over)
+            i = trailing_zeros(over)  # type: ignore[call-arg]
             indices[found], magnitudes[found] = start + i, abs(block[i])
             found, over = found + 1, over ^ (1 << i)
     return found

@@ -63,7 +63,7 @@ def _quantize(vector: Floats, indices: Ints, cuts: Ints, signs: BytesOut, scales
             value = vector[indices[i]]
             signs[i >> 3] |= (value < 0) << (7 - (i & 7))
             total += abs(value)
-        bits = np.float32(total / (cuts[layer + 1] - cuts[layer])).view(np.uint32)
+        bits = int(np.float32(total / (cuts[layer + 1] - cuts[layer])).view(np.uint32))
         scale = min((bits + 0x7FFF + (bits >> 16 & 1)) >> 16, _LARGEST_SCALE)  # to the nearest bfloat16
         scales[2 * layer], scales[2 * layer + 1] = scale & 255, scale >> 8
 

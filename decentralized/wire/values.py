@@ -51,7 +51,7 @@ def decode_values(data: Buffer, count: int, precision: Precision = "fp32") -> np
 
 
 def pack_floats(values: np.ndarray) -> bytes:
-    """Lossless, in about 27 bits a value: the low three bytes of each, and then the high ones entropy-coded."""
+    """Lossless, in about 27 bits a value: the byte with sign and exponent is entropy-coded."""
     octets = np.ascontiguousarray(values, dtype="<f4").view(np.uint8)
     low, high = np.empty(3 * len(values), np.uint8), np.empty(len(values), np.uint8)
     _split(octets, low, high)
