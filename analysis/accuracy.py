@@ -48,6 +48,8 @@ TABLE = {workload: [("delta", 1), ("full", 1)] for workload in WORKLOADS}
 TABLE["W1"] += [("full", 2), ("full + drift", 1)]
 TABLE["IID"] += [("delta", 2), ("full", 2), ("topk", 1)]
 TABLE["ring"] += [("full + drift", 1)]
+for workload in ("W1", "IID", "ring", "Adam", "CNN"):
+    TABLE[workload].insert(1, ("delta, alpha 0.013", 1))
 RATE = 0.05  # W1's
 
 

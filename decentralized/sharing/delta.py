@@ -90,9 +90,10 @@ class Delta(Sharing):
     def _compress(self, v: np.ndarray, k: int) -> tuple[Payload, np.ndarray]:
         """A zero has no sign, so it is never sent."""
         indices = largest(v, k) if k else np.empty(0, np.int64)
-        if not (values := v.take(indices)).all():
-            indices = indices[values != 0]
-        return self.signs.encode(v, indices), indices
+        values = v.take(indices)
+        if not values.all():
+            indices, values = indices[values != 0], values[values != 0]
+        return self.signs.encode(indices, values), indices
 
     def _fit(self, v: np.ndarray, room: int) -> tuple[Payload, np.ndarray]:
         """Coded indices vary in size. So k aims just under `room`, and a message over it is made again."""

@@ -22,11 +22,11 @@ class SparseSigns:
         self._ends = np.cumsum(sizes, dtype=np.int64)
         self._length, self._cuts = sum(sizes), np.zeros(len(sizes) + 1, np.int64)
 
-    def encode(self, vector: np.ndarray, indices: np.ndarray) -> Payload:
-        signs = np.zeros(-(-len(indices) // 8), np.uint8)
+    def encode(self, indices: np.ndarray, values: np.ndarray) -> Payload:
         cuts = self._cut(indices)
         scales = np.empty(2 * len(cuts) - 2, np.uint8)
-        _quantize(vector, indices, cuts, signs, scales)
+        _round_means(np.add.reduceat(np.abs(values), cuts[:-1]), cuts, scales)
+        signs = np.packbits(np.signbit(values))
         return {"indices": encode_indices(indices), "signs": signs.tobytes(), "scales": scales.tobytes()}
 
     def indices(self, payload: Payload) -> np.ndarray:
@@ -56,15 +56,11 @@ def _find_cuts(indices: Ints, ends: Ints, cuts: IntsOut) -> int:
 
 
 @compiled()
-def _quantize(vector: Floats, indices: Ints, cuts: Ints, signs: BytesOut, scales: BytesOut) -> None:
-    for layer in range(len(cuts) - 1):
-        total = 0.0
-        for i in range(cuts[layer], cuts[layer + 1]):
-            value = vector[indices[i]]
-            signs[i >> 3] |= (value < 0) << (7 - (i & 7))
-            total += abs(value)
+def _round_means(sums: Floats, cuts: Ints, scales: BytesOut) -> None:
+    """Each to the nearest bfloat16."""
+    for layer, total in enumerate(sums):
         bits = int(np.float32(total / (cuts[layer + 1] - cuts[layer])).view(np.uint32))
-        scale = min((bits + 0x7FFF + (bits >> 16 & 1)) >> 16, _LARGEST_SCALE)  # to the nearest bfloat16
+        scale = min((bits + 0x7FFF + (bits >> 16 & 1)) >> 16, _LARGEST_SCALE)
         scales[2 * layer], scales[2 * layer + 1] = scale & 255, scale >> 8
 
 
