@@ -33,7 +33,9 @@ def prepare(experiment: Experiment, nodes: Sequence[int]) -> "Job":
         settings = experiment.peer_settings()
         size, seed = experiment.schedule.size, experiment.run.seed
         workload = experiment.tables.prepare(nodes=size, seed=seed, local=nodes)
-        workload.check()
+        if (model := workload.check()) is not None:
+            degree = max(len(experiment.schedule.neighbours(node)) for node in nodes)
+            settings.sharing.check_model(settings.flatten(model), degree)
         return Job(experiment, _threads(len(nodes)), settings, workload)
     finally:
         gc.enable()

@@ -49,13 +49,16 @@ def launch(experiment: Experiment, options: Options, started_at: float | None = 
         summary: dict[str, Any] = {"status": "running", "run_id": os.urandom(8).hex()}
         earlier = folder.read_summary() if folder.summary.exists() else {"status": "failed"}
         folder.write_summary(summary)
-        remotes = _place(ray, experiment.schedule.size, folder, stack)
-        with StopRequests() as requests:
-            _start(ray, remotes, folder, options)
-            _watch(ray, remotes, requests)
-        if all(remote.code == 2 for remote in remotes):
+        try:
+            remotes = _place(ray, experiment.schedule.size, folder, stack)
+            with StopRequests() as requests:
+                _start(ray, remotes, folder, options)
+                _watch(ray, remotes, requests)
+            if all(remote.code == 2 for remote in remotes):
+                raise InputError("no machine could start, for the reasons above")
+        except InputError:
             folder.write_summary(earlier)
-            raise InputError("no machine could start, for the reasons above")
+            raise
         theirs = [_collect(ray, remote, folder) for remote in remotes]
         lost = {"status": "failed", "rounds": 0, "reason": "its machine gave no result"}
         entries = {entry["id"]: entry for found in theirs for entry in found.get("nodes", [])}
@@ -125,7 +128,6 @@ def _start(ray: Any, remotes: list[_Remote], folder: RunFolder, options: Options
             [remote.actor.prepare.remote(options.port) for remote in remotes], timeout=_PATIENCE
         )
     except ray.exceptions.RayError as error:
-        folder.write_summary({"status": "failed"})
         raise InputError(
             f"a Ray machine cannot start nodes. Is decentralized installed on each?\n{error}"
         ) from None

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from decentralized.errors import InputError, NodeError
-from decentralized.flat import FlatModel
 from decentralized.hooks import Hooks
 from decentralized.local import Local
 from decentralized.net.gather import Gather
@@ -58,10 +57,7 @@ class Peer:
         self.rank, self.size, self.round = links.node, schedule.size, 0
         self._observer, self._closed = observer, False
         self._settings, self._stopwatch = settings, Stopwatch()
-        stay_home = settings.sharing.buffers == "local" or bool(
-            settings.privacy and settings.privacy.protects
-        )
-        self._model = FlatModel(model, settings.private, private_buffers=stay_home)
+        self._model = settings.flatten(model)
         self._x = self._model.weights.read().clone()
         neighbours, segments = schedule.neighbours(self.rank), self._model.weights.segments
         context = Context(

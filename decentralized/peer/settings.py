@@ -4,8 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from torch import nn
+
 from decentralized import corrections, mixing, sharing
 from decentralized.errors import InputError
+from decentralized.flat import FlatModel
 from decentralized.net.settings import NetworkSettings
 from decentralized.peer.participation import ParticipationSettings
 from decentralized.peer.refusals import refusals
@@ -74,6 +77,11 @@ class PeerSettings:
         """The fields of `Local` that the parts use, each with the setting that asks for it."""
         tables = (self.sharing, self.mixing, self.correction, self.privacy)
         return {field: asker for table in tables if table for field, asker in table.needs().items()}
+
+    def flatten(self, model: nn.Module) -> FlatModel:
+        """Without the tensors that stay home."""
+        buffers_stay = self.sharing.buffers == "local" or bool(self.privacy and self.privacy.protects)
+        return FlatModel(model, self.private, private_buffers=buffers_stay)
 
     def check_run(self, nodes: int, rounds: int | None) -> None:
         for seam in SEAMS:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 
 from torch import Tensor
 
-from decentralized.flat import Segment
+from decentralized.flat import FlatModel, Segment
 from decentralized.parts import Part, View
 from decentralized.wire.entropy import Buffer
 
@@ -38,6 +38,9 @@ class Sharing(Part, ABC):
 
         def check(self, mixing: Part.Settings, correction: Part.Settings) -> None:
             """Raise InputError, with the reason, if this method is unsound with these parts."""
+
+        def check_model(self, model: FlatModel, neighbours: int) -> None:
+            """Raise InputError if these settings do not fit this model, at a node with so many neighbours."""
 
     silent: ClassVar[bool] = False  # never exchanges anything
     partial: ClassVar[bool] = False  # a view covers some coordinates, and the receiver's own fill the rest

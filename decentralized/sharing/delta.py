@@ -10,6 +10,7 @@ from torch import Tensor
 
 from decentralized.compiled import Floats, FloatsOut, Ints, compiled
 from decentralized.errors import InputError
+from decentralized.flat import FlatModel
 from decentralized.parts import Context, View
 from decentralized.sharing.base import Payload, Share, Sharing
 from decentralized.sharing.mirrors import Mirrors
@@ -50,6 +51,21 @@ class Delta(Sharing):
         def correction(self) -> dict[str, object]:
             return {"method": "drift", "kappa": 0.3, "leak": 0.02}
 
+        def check_model(self, model: FlatModel, neighbours: int) -> None:
+            self.room(model, neighbours)
+
+        def room(self, model: FlatModel | None, neighbours: int) -> int | None:
+            """The bytes that a budget leaves for one message, after the buffers, which travel whole."""
+            if self.budget is None:
+                return None
+            buffers, links = 4 * len(model.buffers) if model else 0, max(1, neighbours)
+            if self.budget < (least := links * (buffers + _SMALLEST_MESSAGE)):
+                raise InputError(
+                    f"sharing.budget: a node of degree {links} needs at least {least} bytes a round, "
+                    f"not {self.budget}"
+                )
+            return self.budget // links - buffers
+
     mirrored = True
     mirrors: Mirrors
     accumulator: Tensor  # m
@@ -60,7 +76,7 @@ class Delta(Sharing):
         self.signs = SparseSigns([math.prod(segment.shape) for segment in context.segments])
         self.mirrors = Mirrors(context.node, context.neighbours, x, self._update)
         self.accumulator = torch.zeros_like(x)
-        self.room = _room(settings, context)
+        self.room = settings.room(context.model, len(context.neighbours))
         self.k = min(len(x), self.room or count(settings.alpha or max(ALPHA, FEWEST / len(x)), len(x)))
 
     def share(self, y: Tensor, change: Tensor, round: int) -> Share:
@@ -119,17 +135,3 @@ def _add_at(vector: FloatsOut, indices: Ints, values: Floats, sign: float) -> No
     assert len(indices) == len(values)
     for j in range(len(indices)):
         vector[np.uint64(indices[j])] += sign * values[j]  # unsigned, so no time goes to negative indices
-
-
-def _room(settings: Delta.Settings, context: Context) -> int | None:
-    """The bytes that a budget leaves for one message, after the buffers, which travel whole."""
-    if settings.budget is None:
-        return None
-    buffers = 4 * len(context.model.buffers) if context.model else 0
-    links = max(1, len(context.neighbours))
-    if settings.budget < (least := links * (buffers + _SMALLEST_MESSAGE)):
-        raise InputError(
-            f"sharing.budget: node {context.node} needs at least {least} bytes a round for its {links} "
-            f"neighbours, not {settings.budget}"
-        )
-    return settings.budget // links - buffers

@@ -13,7 +13,7 @@ from decentralized.tasks.workload import Recipe, Share
 SAMPLES = 8
 
 
-def rehearse(recipe: Recipe, share: Share) -> None:
+def rehearse(recipe: Recipe, share: Share) -> torch.nn.Module:
     """Works on the CPU, with a model of its own. An error in the user's code passes through as it is."""
     require_device(recipe.train.device)
     brief = recipe.train.model_copy(update={"device": "cpu", "local_steps": 1, "local_epochs": None})
@@ -34,6 +34,7 @@ def rehearse(recipe: Recipe, share: Share) -> None:
     # With a GPU build of torch, a backward pass wakes the driver and starts threads that forbid a fork.
     if not (torch.backends.cuda.is_built() or getattr(torch.version, "xpu", None)):
         _step(task, recipe.train.optimizer)
+    return task.model
 
 
 def _forward(model: torch.nn.Module, inputs: torch.Tensor) -> torch.Tensor:

@@ -100,8 +100,11 @@ def task_class(kind: str) -> type:
 class Workload(Protocol):
     """What the nodes of one machine share. It is made before they fork."""
 
-    def check(self) -> None:
-        """Try one batch, so that a mistake shows once and not in every node. It leaves CUDA alone."""
+    def check(self) -> torch.nn.Module | None:
+        """Try one batch, so that a mistake shows once and not in every node. It leaves CUDA alone.
+
+        Returns the model that it tried, if there was a batch.
+        """
 
     def task(self, node: int, gather: Gather) -> Task:
         """Build the weights that all nodes start from, then seed torch for this node."""

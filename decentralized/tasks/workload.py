@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import msgpack
 import numpy as np
@@ -18,6 +18,9 @@ from decentralized.tasks.kinds import TaskTables
 from decentralized.tasks.settings import LOSSES, EvalSettings, ModelSettings, TrainSettings
 from decentralized.tasks.task import Gather, Task, Workload
 from decentralized.tasks.trusted import ReplaySettings, Trusted
+
+if TYPE_CHECKING:
+    from torch.nn import Module
 
 MAX_SUMMARY_BYTES = 60_000
 
@@ -44,10 +47,10 @@ class Recipe(NamedTuple):
 
         return Supervised(self, share, node)
 
-    def check(self, share: Share) -> None:
+    def check(self, share: Share) -> "Module":
         from decentralized.tasks.rehearsal import rehearse
 
-        rehearse(self, share)
+        return rehearse(self, share)
 
 
 class Tables(TaskTables):
@@ -139,8 +142,8 @@ class DealtData:
     whole: Share
     parts: list[Samples]
 
-    def check(self) -> None:
-        self.recipe.check(self.whole)
+    def check(self) -> "Module":
+        return self.recipe.check(self.whole)
 
     def task(self, node: int, gather: Gather) -> Task:
         return self.recipe.task(self.whole._replace(train=self.parts[node]), node)
@@ -170,9 +173,8 @@ class OwnData:
             raise InputError("data.path: no node has any samples to train on")
         return cls(recipe, sites, largest.share(summaries))
 
-    def check(self) -> None:
-        if len(self.example.train):
-            self.recipe.check(self.example)
+    def check(self) -> "Module | None":
+        return self.recipe.check(self.example) if len(self.example.train) else None
 
     def task(self, node: int, gather: Gather) -> Task:
         site = self.sites[node]

@@ -123,6 +123,8 @@ def test_a_large_model_travels_in_chunks(launched):
         (["--graph", "rign"], "Did you mean 'ring'?"),
         (["absent.toml"], "absent.toml"),
         (["--resume"], "--out"),
+        (["--set", "sharing.budget=40"], "sharing.budget: a node of degree"),
+        (["--set", 'personal.layers=["fc9"]'], "no layer of the model is named 'fc9'"),
     ],
 )
 def test_bad_input_gets_one_line_and_starts_nothing(arguments, message, cli, tmp_path):

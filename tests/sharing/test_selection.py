@@ -35,3 +35,14 @@ def test_a_drawn_subset_gives_every_coordinate_the_same_chance():
     subsets = [drawn(seed, 3, 10) for seed in range(3000)]
     assert all(len(subset) == 3 and (np.diff(subset) > 0).all() for subset in subsets)
     assert np.allclose(np.bincount(np.concatenate(subsets), minlength=10) / 3000, 0.3, atol=0.03)
+
+
+def test_a_sample_that_misses_the_large_scores_changes_nothing():
+    scores = np.random.default_rng(0).uniform(1, 2, 100_000).astype(np.float32)
+    scores[::29] /= 10  # the sample's stride, so far too many scores pass its threshold
+    assert np.array_equal(largest(scores, 1000), by_sorting(scores, 1000))
+
+
+def test_scores_may_be_strided_or_of_another_type():
+    scores = np.random.default_rng(0).permutation(60_000).astype(np.float64)[::2]
+    assert np.array_equal(largest(scores, 50), by_sorting(scores, 50))

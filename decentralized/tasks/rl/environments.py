@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from typing import TYPE_CHECKING
 
 import gymnasium
 from gymnasium.wrappers import TimeLimit
@@ -13,6 +14,9 @@ from decentralized.tasks.rl.home.env import Home
 from decentralized.tasks.rl.home.options import HomeOptions
 from decentralized.tasks.rl.settings import HOME, AgentSettings, EnvSettings
 from decentralized.tasks.task import Gather, Task
+
+if TYPE_CHECKING:
+    from torch.nn import Module
 
 Make = Callable[[bool], gymnasium.Env]
 """`make(held_out)` gives a new environment, to be scored in or else to train in."""
@@ -27,7 +31,7 @@ class Environments:
     episodes: int
     seed: int
 
-    def check(self) -> None:
+    def check(self) -> "Module":
         from decentralized.tasks.rl.task import Reinforcement
 
         node, make = next(iter(self.makers.items()))
@@ -36,6 +40,7 @@ class Environments:
         except MemoryError:
             raise InputError(f"agent.buffer: {self.agent.buffer:,} steps do not fit in memory") from None
         task.evaluate()
+        return task.model
 
     def task(self, node: int, gather: Gather) -> Task:
         from decentralized.tasks.rl.task import Reinforcement

@@ -11,7 +11,7 @@ from decentralized.tasks.text.tokens import Batch
 from decentralized.tasks.workload import Share
 
 
-def rehearse(recipe: Recipe, share: Share) -> None:
+def rehearse(recipe: Recipe, share: Share) -> torch.nn.Module:
     """Works on the CPU, and takes no step: a backward pass may start threads that forbid a fork."""
     tables = recipe.tables
     require_device(tables.train.device)
@@ -30,6 +30,7 @@ def rehearse(recipe: Recipe, share: Share) -> None:
             raise
         method, name = tables.adapter.method, tables.model.name
         raise InputError(f"adapter.method: {name} does not run with {method}: {error!s:.300}") from None
+    return task.model
 
 
 def _require_causal(model: torch.nn.Module, name: str) -> None:

@@ -21,6 +21,8 @@ from decentralized.tasks.trusted import ReplaySettings, Trusted
 from decentralized.tasks.workload import DealtData, OwnData, Share, Site
 
 if TYPE_CHECKING:
+    from torch.nn import Module
+
     from decentralized.tasks.text.base import Base
 
 
@@ -89,7 +91,7 @@ class Recipe:
 
         return Tuning(self, share, node)
 
-    def check(self, share: Share) -> None:
+    def check(self, share: Share) -> "Module":
         from decentralized.tasks.text.rehearsal import rehearse
 
-        rehearse(self, share)
+        return rehearse(self, share)

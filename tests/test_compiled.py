@@ -1,0 +1,23 @@
+import numpy as np
+import pytest
+
+from decentralized.compiled import Floats, compiled
+
+
+def pick(values: Floats, at: int, factor: float) -> float:
+    return factor * values[at]
+
+
+def test_the_annotations_are_the_only_signature_and_indices_are_checked():
+    function, values = compiled()(pick), np.frombuffer(np.float32([1, 2]).tobytes(), np.float32)
+    assert function(values, 1, 0.1) == np.float32(0.2)
+    with pytest.raises(IndexError):
+        function(values, 2, 1.0)
+    with pytest.raises(TypeError):
+        function(np.ones(2), 0, 1.0)
+
+
+def test_code_that_cannot_be_cached_is_compiled_all_the_same():
+    names = {"Floats": Floats}
+    exec("def first(values: Floats) -> float: return values[0]", names)  # it has no file to cache beside
+    assert compiled()(names["first"])(np.float32([3])) == 3
