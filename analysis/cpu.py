@@ -36,6 +36,8 @@ OURS = {
     "delta, plain text": ["--insecure"],
     "topk": ["--set=sharing.method=topk"],
 }
+JOINED = "bare loop with join"
+NAMES = [*PLAIN, *OURS, JOINED]
 
 
 class Variant(NamedTuple):
@@ -58,12 +60,8 @@ class Variant(NamedTuple):
 def started(name: str) -> Iterator[Variant]:
     """Warmed up and suspended."""
     with tempfile.TemporaryDirectory() as out:
-        if name in PLAIN:
-            command, rounds = ["analysis.plain", out, *PLAIN[name]], partial(_plain_rounds, Path(out))
-        else:
-            command = ["decentralized", "run", str(W1), f"--out={out}", "--rounds=1000000", *OURS[name]]
-            command += ["--set=eval.every=1000000", "--set=checkpoint.every=0", "--set=network.timeout=60"]
-            rounds = partial(_our_rounds, Path(out))
+        command = _command(name, out)
+        rounds = partial(_our_rounds if name in OURS else _plain_rounds, Path(out))
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         with psutil.Popen([sys.executable, "-m", *command], cwd=ROOT, **quiet) as parent:
             try:
@@ -79,6 +77,16 @@ def started(name: str) -> Iterator[Variant]:
                 with suppress(psutil.Error):
                     for process in (*parent.children(recursive=True), parent):
                         process.kill()
+
+
+def _command(name: str, out: str) -> list[str]:
+    if name in PLAIN:
+        return ["analysis.plain", out, *PLAIN[name]]
+    if name == JOINED:
+        flags = [f"--nodes={NODES}", "--graph=regular:4", f"--out={out}/run"]
+        return ["decentralized", "launch", *flags, "analysis/plain.py", out, "--join"]
+    settings = ["rounds=1000000", "eval.every=1000000", "checkpoint.every=0", "network.timeout=60"]
+    return ["decentralized", "run", str(W1), f"--out={out}", *OURS[name], *(f"--set={s}" for s in settings)]
 
 
 def _plain_rounds(out: Path) -> int:
@@ -108,9 +116,9 @@ def measure(names: list[str]) -> dict[str, list[float]]:
 
 
 if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - {*PLAIN, *OURS}:
-        raise SystemExit(f"{min(unknown)!r} is none of {[*PLAIN, *OURS]}")
-    times = measure([*dict.fromkeys([BARE, *(sys.argv[1:] or [*PLAIN, *OURS])])])
+    if unknown := set(sys.argv[1:]) - set(NAMES):
+        raise SystemExit(f"{min(unknown)!r} is none of {NAMES}")
+    times = measure([*dict.fromkeys([BARE, *(sys.argv[1:] or NAMES)])])
     print_row(["", "CPU ms per node and round", "Over the bare loop", "Range"], header=True)
     for name, each in times.items():
         ratios = [own / bare for own, bare in zip(each, times[BARE], strict=True)]

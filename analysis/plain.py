@@ -1,4 +1,4 @@
-"""The standard workload in plain PyTorch, until it is killed: alone, or with periodic averaging over gloo."""
+"""The standard workload in a plain PyTorch loop, until it is killed: alone, over gloo, or with `join`."""
 
 import argparse
 import multiprocessing
@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 
+import decentralized
 from decentralized.launch.turns import take_long_turns
 
 NODES, STEPS, SAMPLES = 16, 5, 3750
@@ -30,6 +31,8 @@ def _train(node: int, images: torch.Tensor, labels: torch.Tensor, options: argpa
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
     if options.long_turns:
         take_long_turns()
+    if options.join:
+        decentralized.join(model, optimizer, local_steps=STEPS, network={"timeout": 60})
     if options.averaging:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         dist.init_process_group("gloo", (options.out / "meeting").as_uri(), rank=node, world_size=NODES)
@@ -51,4 +54,9 @@ if __name__ == "__main__":
     parser.add_argument("out", type=Path, help="a folder, in which each node's file grows by a byte a round")
     parser.add_argument("--averaging", action="store_true")
     parser.add_argument("--long-turns", action="store_true", help="as the product's nodes take")
-    train_all(parser.parse_args())
+    parser.add_argument("--join", action="store_true", help="as one node, under `decentralized launch`")
+    options = parser.parse_args()
+    if options.join:
+        _train(decentralized.rank(), torch.rand(SAMPLES, 784), torch.randint(10, (SAMPLES,)), options)
+    else:
+        train_all(options)
