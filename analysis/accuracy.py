@@ -44,8 +44,8 @@ WORKLOADS: dict[str, dict[str, Any]] = {
     "2,000 rounds": {"rounds": 2000},
 }
 # Each entry is a method and a factor on the workload's learning rate.
-TABLE = {workload: [("delta", 1), ("full", 1)] for workload in WORKLOADS}
-TABLE["W1"] += [("full", 2), ("full + drift", 1)]
+TABLE: dict[str, list[tuple[str, float]]] = {workload: [("delta", 1), ("full", 1)] for workload in WORKLOADS}
+TABLE["W1"] += [("full", 2), ("full + drift", 1), ("delta", 0.25), ("full", 0.25)]
 TABLE["IID"] += [("delta", 2), ("full", 2), ("topk", 1)]
 TABLE["ring"] += [("full + drift", 1)]
 for workload in ("W1", "IID", "ring", "Adam", "CNN"):
@@ -126,7 +126,7 @@ def print_table(results: Results) -> None:
             runs = [found for seed in SEEDS if (found := results.get(Trial(workload, method, lr, seed=seed)))]
             if runs and full:
                 fewer = full["bytes"] / statistics.fmean(found["bytes"] for found in runs)
-                name = method + f", lr x{lr}" * (lr > 1)
+                name = method + f", lr x{lr}" * (lr != 1)
                 print_row(
                     [workload, name, percent(found["accuracy"] for found in runs), f"{fewer:.0f}x", len(runs)]
                 )

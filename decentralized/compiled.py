@@ -6,11 +6,14 @@ over the vector. Only the loops that every round runs are compiled.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated, Any, Literal, TypeVar, get_type_hints
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, get_type_hints
 
 import numba
 import numpy as np
 from numba import types
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -36,18 +39,25 @@ def compiled(*liberties: Literal["contract", "reassoc"]) -> Callable[[F], F]:
         del hints["return"]
         signature = tuple(_SCALARS.get(hint) or hint.__metadata__[0] for hint in hints.values())
         jit = partial(numba.njit, signature, boundscheck=True, fastmath=set(liberties))
+        # NUMBA_DISABLE_JIT is meant for the user's code. As plain Python, these loops would overflow.
+        switches = vars(numba.config)
+        disabled, switches["DISABLE_JIT"] = switches["DISABLE_JIT"], 0
         try:
             return jit(cache=True)(function)
         except (RuntimeError, OSError):  # there is no folder for the cache, or no room in it
             return jit()(function)
+        finally:
+            switches["DISABLE_JIT"] = disabled
 
     return compile_now
 
 
-def floats(values: Any) -> np.ndarray:
-    """A tensor or an array as `Floats`, copied only if it must be."""
-    return np.ascontiguousarray(values if isinstance(values, np.ndarray) else values.numpy(), np.float32)
+def floats(values: "np.ndarray | Tensor") -> np.ndarray:
+    """As `Floats`, copied only if it must be."""
+    if not isinstance(values, np.ndarray):
+        values = (values if values.itemsize == 4 else values.float()).numpy()  # NumPy has no bfloat16
+    return np.ascontiguousarray(values, np.float32)
 
 
-def ints(values: Any) -> np.ndarray:
+def ints(values: "np.ndarray | Tensor") -> np.ndarray:
     return np.ascontiguousarray(values if isinstance(values, np.ndarray) else values.numpy(), np.int64)

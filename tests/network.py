@@ -70,7 +70,11 @@ class Network:
 
     def join(self, port, model, state=None, rounds=None, **tables):
         node = port.node
-        settings = PeerSettings.parse(changing_graph=self.schedule.changes, **self.tables | tables)
+        settings = PeerSettings.parse(
+            changing_graph=self.schedule.changes,
+            directed_graph=self.schedule.directed,
+            **self.tables | tables,
+        )
         self._lives += 1
         neighbours, notes = self.schedule.neighbours(node), self.notes[node]
         links = Links(node, neighbours, port, settings.network, notes.event, stream=1000 * self._lives)

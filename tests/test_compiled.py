@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -21,3 +25,14 @@ def test_code_that_cannot_be_cached_is_compiled_all_the_same():
     names = {"Floats": Floats}
     exec("def first(values: Floats) -> float: return values[0]", names)  # it has no file to cache beside
     assert compiled()(names["first"])(np.float32([3])) == 3
+
+
+def test_the_switch_that_turns_numba_off_is_left_to_the_users_code(tmp_path):
+    probe = """
+import numba, numpy as np
+from decentralized.wire.indices import decode_indices, encode_indices
+assert decode_indices(encode_indices(np.array([5, 700])), 701).tolist() == [5, 700]
+assert numba.config.DISABLE_JIT
+"""
+    switches = {"NUMBA_DISABLE_JIT": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", probe], check=True, env=os.environ | switches)

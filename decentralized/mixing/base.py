@@ -43,7 +43,11 @@ class Mixing(Part, ABC):
         """Σ_j W_ij (view_j − own), in a new tensor. Neighbours count in id order, so the bits repeat."""
         whole = sorted(neighbour for neighbour, view in views.items() if view.indices is None)
         factors, vectors = [weights[n] for n in whole], [views[n].values for n in whole]
-        pull = weighted_sum([-sum(factors), *factors], [own, *vectors]) if whole else torch.zeros_like(own)
+        pull = (
+            weighted_sum([-sum(factors), *factors], [own, *vectors])
+            if whole
+            else torch.zeros_like(own, dtype=torch.float32)
+        )
         for neighbour in sorted(views.keys() - whole):
             add_gap(pull, weights[neighbour], views[neighbour], own)
         return pull

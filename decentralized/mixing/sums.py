@@ -33,7 +33,7 @@ def _add_four(
     out: FloatsOut, weight: float, start: Floats, weights: Floats, a: Floats, b: Floats, c: Floats, d: Floats
 ) -> None:
     assert len(out) == len(start) == len(a) == len(b) == len(c) == len(d)
-    wa, wb, wc, wd = weights
+    wa, wb, wc, wd = weights  # each product but the start's fuses with its addition, as in torch's add_
     for i in range(len(out)):
         out[i] = wa * a[i] + weight * start[i] + wb * b[i] + wc * c[i] + wd * d[i]
 

@@ -130,6 +130,7 @@ class Experiment:
         try:
             settings = PeerSettings.parse(
                 changing_graph=self.schedule.changes,
+                directed_graph=self.schedule.directed,
                 init=self.run.init,
                 network=self.run.network,
                 private=self.run.personal.layers if self.run.personal else (),

@@ -113,7 +113,12 @@ def join(
     )
     tables = override(tables | {"init": init}, flatten(launched.tables) if launched else {})
     logs = LogSettings.parse(tables.pop("log", None), "log")
-    settings = PeerSettings.parse(changing_graph=schedule.changes, private=_as_patterns(private), **tables)
+    settings = PeerSettings.parse(
+        changing_graph=schedule.changes,
+        directed_graph=schedule.directed,
+        private=_as_patterns(private),
+        **tables,
+    )
     settings.check_run(schedule.size, rounds)
     local.require(settings.needs())
     if optimizer is None:

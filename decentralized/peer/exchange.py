@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from decentralized.corrections.base import Mixed
@@ -84,9 +85,8 @@ class Exchange:
         pulls = {
             k: mixing.pull(own, {n: heard[n].whole[k] for n in weights}, weights) for k, own in whole.items()
         }
-        outcome = Exchanged(
-            weights, share.indices, health.distance(pull, views, weights), health.norm(share.own)
-        )
+        shared = share.indices if targets else torch.empty(0, dtype=torch.int64)
+        outcome = Exchanged(weights, shared, health.distance(pull, views, weights), health.norm(share.own))
         booked = self._ledger.book(round, share.own, weights) if self._ledger else pull
         mixed = sharing.settle(share.own, pull, y)
         if "buffers" in whole:

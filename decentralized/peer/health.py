@@ -13,8 +13,8 @@ from decentralized.net.liveness import Report
 from decentralized.parts import View
 
 ADVICE = (
-    "Lower the learning rate or the local steps, share more (sharing.alpha), "
-    "or weaken the correction (correction.kappa)."
+    "Lower the learning rate or the local steps. Or, where they apply, share more (sharing.alpha or "
+    "sharing.budget) or weaken the drift correction (correction.kappa)."
 )
 _BLOCK = 2**14
 _FLOAT32_MAX = 3.4e38

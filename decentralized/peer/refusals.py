@@ -9,8 +9,10 @@ from decentralized.parts import Part
 if TYPE_CHECKING:
     from decentralized.peer.settings import PeerSettings
 
+ONE_WAY_KAPPA = 0.1  # at 0.5, 32 nodes diverge; at 0.2, a thousand are on the edge
 
-def refusals(settings: "PeerSettings", changing_graph: bool) -> Iterator[str]:
+
+def refusals(settings: "PeerSettings", changing_graph: bool, directed_graph: bool) -> Iterator[str]:
     method, rule, correction = settings.sharing.part, settings.mixing.part, settings.correction.part
     shares = f"sharing.method = {sharing.SEAM.name(method)!r}"
     mixes = f"mixing.rule = {mixing.SEAM.name(rule)!r}"
@@ -20,7 +22,12 @@ def refusals(settings: "PeerSettings", changing_graph: bool) -> Iterator[str]:
     if changing_graph and method.mirrored:
         yield (
             f"{shares} needs graph.schedule = 'static': each message builds on all earlier ones, so a new "
-            "neighbour would first need a whole model. Use full, topk, random or jwins."
+            "neighbour would first need a whole model. Set sharing.method to full, topk, random or jwins."
+        )
+    if directed_graph and correction.sums_pulls and getattr(settings.correction, "kappa", 0) > ONE_WAY_KAPPA:
+        yield (
+            f"{corrects} needs correction.kappa = {ONE_WAY_KAPPA} or less with graph.schedule = 'one-peer': "
+            "on links that go one way, a stronger correction oscillates ever more. Or use tracking."
         )
     if changing_graph and settings.network.mode == "async":
         yield "network.mode = 'async' needs graph.schedule = 'static': a schedule needs common rounds"
@@ -32,7 +39,7 @@ def refusals(settings: "PeerSettings", changing_graph: bool) -> Iterator[str]:
     if correction.sums_pulls and method.partial:
         yield (
             f"{corrects} does not converge with {shares}, which fills a neighbour's gaps with the receiver's "
-            "own values. Use delta, choco or full."
+            "own values. Use delta or full."
         )
     if correction.steers and acts_on_steps(method):
         yield f"{corrects} would move weights that {shares} holds at zero"

@@ -30,7 +30,13 @@ class PeerSettings:
 
     @classmethod
     def parse(
-        cls, *, changing_graph: bool = False, init: str = "adopt", private: Sequence[str] = (), **tables: Any
+        cls,
+        *,
+        changing_graph: bool = False,
+        directed_graph: bool = False,
+        init: str = "adopt",
+        private: Sequence[str] = (),
+        **tables: Any,
     ) -> Self:
         """Each table is a dict, typed settings or None."""
         if init not in ("adopt", "keep"):
@@ -49,7 +55,7 @@ class PeerSettings:
             tuple(private),
         )
         shares.check(settings.mixing, settings.correction)
-        for reason in refusals(settings, changing_graph):
+        for reason in refusals(settings, changing_graph, directed_graph):
             raise InputError(reason)
         return settings
 

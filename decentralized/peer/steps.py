@@ -1,7 +1,9 @@
 """Following an optimizer's steps, without touching the user's loop."""
 
 import math
+import sys
 from collections.abc import Callable, Sequence
+from types import MethodType
 from typing import Any
 
 import torch
@@ -92,9 +94,14 @@ class Steps:
 
 
 def _is_plain(optimizer: Optimizer) -> bool:
-    """Whether it is one of torch's, with no scheduler or hook on its step."""
+    """Whether it is one of torch's, with no scheduler or hook on its step. If in doubt, it is not."""
     kind, attributes = type(optimizer), vars(optimizer)
-    hooked = any(attributes.get(f"_optimizer_step_{when}_hooks", True) for when in ("pre", "post"))
+    shared = vars(sys.modules[Optimizer.__module__])
+    hooked = any(
+        attributes.get(f"_optimizer_step_{when}_hooks", True)
+        or shared.get(f"_global_optimizer_{when}_hooks", True)
+        for when in ("pre", "post")
+    )
     wrapped = kind.__module__.startswith("torch.optim.") and hasattr(kind.step, "__wrapped__")
     return wrapped and not hooked and "step" not in attributes
 
@@ -104,11 +111,10 @@ def _replace_step(optimizer: Optimizer, before: Hook, after: Hook) -> Callable[[
     bare = vars(type(optimizer).step)["__wrapped__"]
 
     def step(*args: Any, **options: Any) -> Any:
-        args = (optimizer, *args)
         args, options = before(optimizer, args, options) or (args, options)
         loss = bare(*args, **options)
         after()
         return loss
 
-    vars(optimizer)["step"] = step
+    vars(optimizer)["step"] = MethodType(step, optimizer)
     return lambda: vars(optimizer).pop("step")

@@ -13,7 +13,6 @@ from decentralized.records.append import read_rounds
 from decentralized.records.folder import NodeFolder, read_versioned
 from decentralized.records.run import Layer, SharedHistory
 from decentralized.records.shared import ACCUMULATED, COUNTS, INDICES, LAYERS, LAYOUT
-from decentralized.wire.indices import decode_indices
 
 
 def read_shared(folder: NodeFolder) -> SharedHistory | None:
@@ -67,6 +66,8 @@ def _read_counts(path: Path, length: int) -> tuple[np.ndarray, int] | None:
 
 
 def _read_indices(path: Path, length: int) -> Iterator[tuple[int, np.ndarray | None]]:
+    from decentralized.wire.indices import decode_indices  # most plots need not wait for Numba
+
     for round, payload in read_rounds(path):
         try:
             yield round, decode_indices(payload[1:], length) if payload else None

@@ -17,7 +17,6 @@ from decentralized.records.counts import ShareCounts
 from decentralized.records.folder import FORMAT, NodeFolder
 from decentralized.records.tensorboard import require_tensorboard
 from decentralized.settings import Settings
-from decentralized.wire.indices import encode_indices
 
 logger = logging.getLogger(__name__)
 
@@ -102,6 +101,8 @@ class SharedLog:
             cuts = indices.searchsorted(self._bounds).astype("<u4")
             self._layers.write(round, (cuts[1:] - cuts[:-1]).tobytes())
         if self._indices is not None:
+            from decentralized.wire.indices import encode_indices  # which would make plots wait for Numba
+
             self._indices.write(round, b"" if indices is None else b"\x01" + encode_indices(indices))
         if self._accumulated is not None and accumulator is not None:
             self._accumulated.write(round, np.asarray(accumulator, "<f4").tobytes())

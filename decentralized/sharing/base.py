@@ -19,7 +19,9 @@ Rule = Callable[[Tensor, Mapping[int, View], Mapping[int, float]], Tensor]
 
 class Share(NamedTuple):
     payload: Payload  # for every neighbour; a part named "indices" counts as such, the others as values
-    own: Tensor  # this node's side of the mix, in the same space as the views of its neighbours
+    own: (
+        Tensor  # this node's side of the mix: a flat vector, in the same space as the views of its neighbours
+    )
     indices: Tensor | None = None  # what was shared, for the logs; None is everything
 
 

@@ -1,12 +1,13 @@
 """Gossip of compressed differences to a public copy."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
+from decentralized.errors import InputError
 from decentralized.parts import Context, View
 from decentralized.sharing import compressors
 from decentralized.sharing.base import Payload, Share, Sharing
@@ -29,6 +30,13 @@ class Choco(Sharing):
         quantile: float = Field(0.9, ge=0, lt=1)  # threshold, like the next two
         bits: int = Field(8, ge=1, le=16)
         annealing: float = Field(1.0, gt=0, le=1)
+
+        def check(self, mixing: Any, correction: Any) -> None:
+            if correction.part.sums_pulls:
+                raise InputError(
+                    "sharing.method = 'choco' diverges with correction.method = 'drift', which would add up "
+                    "pulls between copies that lag behind the models. Use tracking, or the method delta."
+                )
 
     mirrored = True
     mirrors: Mirrors

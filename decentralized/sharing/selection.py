@@ -16,8 +16,8 @@ def largest(scores: np.ndarray, k: int) -> np.ndarray:
     """The sorted indices of the k largest |scores|, exactly, with ties going to the lower index."""
     scores = floats(scores)
     indices, magnitudes = _candidates(scores, k) or (np.arange(len(scores)), np.abs(scores))
-    _keep_largest(indices, magnitudes, np.partition(magnitudes, len(magnitudes) - k)[-k], k)
-    return indices[:k]
+    cut = np.partition(magnitudes, len(magnitudes) - k)[-k]
+    return indices[: _keep_largest(indices, magnitudes, cut, k)]
 
 
 def _candidates(scores: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray] | None:
@@ -64,8 +64,8 @@ def _find_over(scores: Floats, threshold: float, indices: IntsOut, magnitudes: F
 
 
 @compiled()
-def _keep_largest(indices: IntsOut, magnitudes: Floats, cut: float, k: int) -> None:
-    """Moves k indices to the front: those over the cut, and the first of those at it."""
+def _keep_largest(indices: IntsOut, magnitudes: Floats, cut: float, k: int) -> int:
+    """Moves to the front those over the cut, and the first of those at it: k in all, unless some are NaN."""
     ties, kept = k, 0
     for i in range(len(magnitudes)):
         ties -= magnitudes[i] > cut
@@ -73,6 +73,7 @@ def _keep_largest(indices: IntsOut, magnitudes: Floats, cut: float, k: int) -> N
         tied = (magnitudes[i] == cut) & (ties > 0)
         indices[kept] = indices[i]
         kept, ties = kept + ((magnitudes[i] > cut) | tied), ties - tied
+    return kept
 
 
 def drawn(seed: int, k: int, length: int) -> np.ndarray:

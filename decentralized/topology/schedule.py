@@ -23,6 +23,7 @@ class Schedule(ABC):
     """A choice, for each round, among the links of one graph."""
 
     changes = True
+    directed = False  # a node hears from others than it sends to
 
     def __init__(self, graph: nx.Graph) -> None:
         self.size = len(graph)
@@ -65,6 +66,8 @@ class OnePeer(Schedule):
 
     When the size is a power of two, log2(size) rounds of halving give the exact average.
     """
+
+    directed = True
 
     def __init__(self, graph: nx.Graph) -> None:
         super().__init__(graph)

@@ -33,6 +33,7 @@ def _write_gaps(indices: Ints, symbols: BytesOut) -> int:
     """Returns the number of symbols."""
     count, last = 0, -1
     for index in indices:
+        assert index > last, "indices must be strictly increasing"
         while index - last > _SKIP:
             symbols[count] = _SKIP
             count, last = count + 1, last + _SKIP

@@ -20,7 +20,7 @@ def test_a_weighted_sum_is_a_matrix_product(weights, length):
 def test_a_view_may_be_strided_or_of_another_type():
     pull, own = torch.ones(4), torch.tensor([1.0, 2, 3, 4])
     view = View(
-        torch.tensor([4.0, 0, 0, 0], dtype=torch.float64)[::2], torch.tensor([1, 3], dtype=torch.int32)
+        torch.tensor([4.0, 0, 0, 0], dtype=torch.bfloat16)[::2], torch.tensor([1, 3], dtype=torch.int32)
     )
     add_gap(pull, 0.5, view, own)
     assert pull.tolist() == [1, 2, 1, -1]

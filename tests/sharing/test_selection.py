@@ -46,3 +46,8 @@ def test_a_sample_that_misses_the_large_scores_changes_nothing():
 def test_scores_may_be_strided_or_of_another_type():
     scores = np.random.default_rng(0).permutation(60_000).astype(np.float64)[::2]
     assert np.array_equal(largest(scores, 50), by_sorting(scores, 50))
+
+
+def test_a_score_that_is_no_number_is_never_chosen():
+    chosen = largest(np.array([1, np.nan, 2, 9, 3, np.nan, 8, 7, 0, 0], np.float32), 4).tolist()
+    assert chosen == sorted(set(chosen)) and {3, 6} <= set(chosen) and not {1, 5} & set(chosen)

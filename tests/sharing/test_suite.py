@@ -1,5 +1,6 @@
 """What every sharing method and correction must do, on real peers in one process."""
 
+import contextlib
 import io
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from decentralized import corrections, sharing
 from decentralized.errors import InputError
 from decentralized.net.memory import Faults
 from decentralized.peer import PeerSettings
+from decentralized.peer.refusals import ONE_WAY_KAPPA
 from tests.network import Network, Quadratics, Vector
 
 OWN = f"{Path(__file__).parents[2] / 'run' / 'own_sharing.py'}:RoundRobin"
@@ -51,6 +53,28 @@ def test_nodes_come_much_nearer_the_common_optimum_than_alone(case):
     together = Network(4, **CASES[case]).train(problem, 120, lr=0.02, steps=1)
     alone = (problem.b - problem.optimum()).square().mean().sqrt()
     assert together.error(problem.optimum()) < 0.4 * alone
+
+
+def allowed_pairs():
+    for case in ("topk", "jwins", "random", "choco topk", "choco sign", "delta sparse", "masked"):
+        for correction in corrections.SEAM.parts:
+            with contextlib.suppress(InputError):
+                PeerSettings.parse(**CASES[case], correction=correction)
+                yield case, correction
+
+
+@pytest.mark.parametrize(("case", "correction"), list(allowed_pairs()))
+def test_every_pair_that_is_not_refused_does_better_than_alone(case, correction):
+    problem = Quadratics(4, length=20)
+    together = Network(4, **CASES[case], correction=correction).train(problem, 150, lr=0.02, steps=1)
+    alone = (problem.b - problem.optimum()).square().mean().sqrt()
+    assert together.error(problem.optimum()) < 0.5 * alone
+
+
+def test_the_strongest_drift_that_one_way_links_may_have_is_stable_on_many_nodes():
+    problem, graph = Quadratics(32, length=2), {"spec": "complete", "schedule": "one-peer"}
+    network = Network(32, graph, sharing="full", correction={"method": "drift", "kappa": ONE_WAY_KAPPA})
+    assert network.train(problem, 100, lr=0.05, steps=1).error(problem.optimum()) < 0.05
 
 
 @pytest.mark.parametrize("case", ["delta", "drift", "tracking"])
@@ -124,6 +148,8 @@ def test_a_restored_run_on_bad_links_has_the_bits_of_an_unbroken_one(case):
     ("tables", "reason"),
     [
         ({"changing_graph": True}, "needs graph.schedule = 'static'"),
+        ({"sharing": "full", "correction": "drift", "directed_graph": True}, "kappa = 0.1 or less"),
+        ({"sharing": "choco", "correction": "drift"}, "diverges"),
         ({"sharing": "topk", "correction": "drift"}, "does not converge"),
         ({"sharing": "full", "correction": "tracking", "network": {"mode": "async"}}, "needs network.mode"),
         ({"sharing": {"method": "topk", "alhpa": 0.1}}, "sharing.alhpa: unknown key. Did you mean 'alpha'"),
@@ -134,3 +160,11 @@ def test_a_restored_run_on_bad_links_has_the_bits_of_an_unbroken_one(case):
 def test_what_is_unsound_is_refused_with_the_reason(tables, reason):
     with pytest.raises(InputError, match=reason):
         PeerSettings.parse(**tables)
+
+
+def test_a_node_that_sits_a_round_out_logs_that_it_shared_nothing():
+    graph = {"spec": "line", "schedule": "matching"}
+    records = Network(3, graph, sharing="full").train(Quadratics(3, length=4), 12).notes[0].rounds
+    alone = [not record.weights for record in records]
+    assert 0 < sum(alone) < 12
+    assert [record.indices is not None and not len(record.indices) for record in records] == alone

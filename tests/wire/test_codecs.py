@@ -86,3 +86,16 @@ def test_a_message_comes_back_with_its_bytes_counted(parts):
 def test_a_field_of_the_wrong_kind_is_refused(value):
     with pytest.raises(WireError, match="round"):
         Message("round", {"round": value}).get("round", int)
+
+
+def test_the_codes_have_the_bytes_that_the_manual_gives():
+    gaps = zstandard.decompress(encode_indices(np.array([0, 3, 258, 514, 1030])))
+    assert list(gaps) == [0, 2, 254, 255, 0, 255, 255, 5]
+    packed = pack_floats(np.frombuffer(bytes(range(1, 9)), "<f4"))
+    assert (list(packed[:6]), list(zstandard.decompress(packed[6:]))) == ([1, 5, 2, 6, 3, 7], [4, 8])
+
+
+@pytest.mark.parametrize("indices", [[3, 9, 3, 12], [4, 4], [-1]])
+def test_indices_out_of_order_are_not_encoded_as_others(indices):
+    with pytest.raises((AssertionError, IndexError)):
+        encode_indices(np.array(indices))
