@@ -32,7 +32,7 @@ class Context:
 
 
 class View(NamedTuple):
-    """What a node knows of a neighbour's vector: all of it, or its values at sorted `indices`. Both are flat."""
+    """What a node knows of a neighbour's flat vector: all of it, or its values at sorted `indices`."""
 
     values: Tensor
     indices: Tensor | None = None

@@ -12,14 +12,21 @@ _CONTAINERS = (list, dict)
 
 
 def unpack(data: Buffer) -> Any:
-    """Plain values only. msgpack refuses any container that claims more items than `data` has bytes."""
+    """Plain values only, not nested too deep to walk."""
+    if type(value := unpack_unwalked(data)) in _CONTAINERS:
+        _refuse_deep(value, _DEEPEST)
+    return value
+
+
+def unpack_unwalked(data: Buffer) -> Any:
+    """For a caller that matches every item against a flat shape.
+
+    msgpack refuses any container that claims more items than `data` has bytes.
+    """
     try:
-        value = msgpack.unpackb(data, ext_hook=_refuse_extension)
-        if type(value) in _CONTAINERS:
-            _refuse_deep(value, _DEEPEST)
+        return msgpack.unpackb(data, ext_hook=_refuse_extension)
     except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
         raise WireError(f"a header that is not msgpack ({type(error).__name__})") from None
-    return value
 
 
 def is_count(value: Any) -> bool:
@@ -29,7 +36,7 @@ def is_count(value: Any) -> bool:
 def _refuse_deep(container: Any, depth: int) -> None:
     """So that nothing which walks the value can run out of stack."""
     if not depth:
-        raise ValueError("nested too deep")
+        raise WireError("a header that is nested too deep")
     for item in container.values() if type(container) is dict else container:
         if type(item) in _CONTAINERS:
             _refuse_deep(item, depth - 1)

@@ -7,7 +7,7 @@ import msgpack
 
 from decentralized.errors import WireError
 from decentralized.wire.entropy import Buffer
-from decentralized.wire.header import is_count, unpack
+from decentralized.wire.header import is_count, unpack_unwalked
 
 VERSION = 1
 CHUNK = 2**20
@@ -42,7 +42,7 @@ class Packet(NamedTuple):
     def decode(cls, frames: Sequence[Buffer]) -> "Packet":
         if not 1 <= len(frames) <= 2 or len(frames[0]) > 2 * _INLINE or len(frames[-1]) > CHUNK:
             raise WireError("a packet with too many or too large frames")
-        match unpack(frames[0]):
+        match unpack_unwalked(frames[0]):
             case [int() as version, *_] if version != VERSION:
                 raise VersionError(f"wire version: {VERSION} here, {version} there")
             case [
