@@ -29,9 +29,11 @@ METHODS: dict[str, dict[str, Any]] = {
     "topk": {"sharing.method": "topk"},
     "jwins": {"sharing.method": "jwins"},
     "random": {"sharing.method": "random"},
-    # Each γ is the compressor's default.
+    # Each γ starts from the compressor's default.
     "choco, top 1%": CHOCO | {"sharing.alpha": 0.01, "sharing.gamma": 0.1},
     "choco, sign": CHOCO | {"sharing.compressor": "sign", "sharing.gamma": 0.4},
+    "choco, random 10%": CHOCO | {"sharing.compressor": "random", "sharing.gamma": 0.1},
+    "choco, threshold": CHOCO | {"sharing.compressor": "threshold", "sharing.gamma": 0.32},
 }
 CNN = {"model.name": "cnn", "graph.nodes": 8, "data.partition": "dirichlet", "data.alpha": 0.3}
 WORKLOADS: dict[str, dict[str, Any]] = {
