@@ -14,9 +14,8 @@ import networkx as nx
 from decentralized.errors import InputError
 from decentralized.textfile import line_error, numbered_lines
 from decentralized.topology.links import MAX_EDGES, MAX_NODES, from_links
-from decentralized.topology.rows import MAX_HEADINGS, is_heading, node_id, stated_count
+from decentralized.topology.rows import FIELD, MAX_HEADINGS, is_heading, node_id, stated_count
 
-_FIELD = re.compile(r"[^\s,;|:\"'\[\]]+")
 _LABEL = re.compile(r"\d+\s*:")
 
 
@@ -73,7 +72,7 @@ def _read_rows(text: str, path: str | Path, counted: bool = True) -> tuple[int |
             if row and headings < MAX_HEADINGS and is_heading(row):
                 headings += 1
                 continue
-        rows.append(_Row(line, row, [node_id(field[0], path, line) for field in _FIELD.finditer(row)]))
+        rows.append(_Row(line, row, [node_id(field[0], path, line) for field in FIELD.finditer(row)]))
         entries += len(rows[-1].ids)
         if entries > 2 * MAX_EDGES + MAX_NODES or len(rows) > 3 * MAX_NODES:
             raise line_error(path, line, f"past the limit of {MAX_NODES:,} nodes and {MAX_EDGES:,} edges")

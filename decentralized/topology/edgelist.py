@@ -11,7 +11,7 @@ import networkx as nx
 from decentralized.errors import InputError
 from decentralized.textfile import line_error, numbered_lines, split_fields
 from decentralized.topology.links import MAX_EDGES, Link, from_links, sorted_links
-from decentralized.topology.rows import MAX_HEADINGS, is_heading, node_id, stated_count
+from decentralized.topology.rows import MAX_HEADINGS, is_heading, node_id, stated_count, whole_number
 
 _END_COLUMNS = [("source", "target"), ("src", "dst"), ("from", "to"), ("u", "v"), ("node1", "node2")]
 _LEADING_COLUMNS = {"", "id", "index", "edge", "weight"}  # pandas leaves its index column unnamed
@@ -51,7 +51,14 @@ def parse(text: str, path: str | Path) -> nx.Graph:
             path,
             first_line,
             "this may be an edge, or the numbers of nodes and edges. "
-            "Start the file with the number of nodes alone on a line.",
+            "Put the number of nodes alone on a line: above an edge, or in place of the two numbers.",
+        )
+    if plain and _may_be_ring_of_lists(text):
+        raise line_error(
+            path,
+            first_line,
+            "these may be edges with weights, or nodes with their two neighbours. "
+            "Remove the weights, or name the file .adjlist.",
         )
     if layout.count in (None, highest) and _counts_from_one(links, highest):
         return from_links(highest, ((u - 1, v - 1) for u, v in links))
@@ -66,12 +73,17 @@ def _read_top(rows: Iterator[tuple[int, str]], path: str | Path) -> tuple[_Layou
     for seen, (line, row) in enumerate(rows):
         if layout.count is None and (count := stated_count(row, path, line)) is not None:
             layout.count, layout.count_line = count, line
-        elif seen < MAX_HEADINGS and is_heading(row):
+        elif seen < MAX_HEADINGS and is_heading(row) and not _is_damaged_edge(row, header):
             header = row
         else:
             _name_columns(layout, header, row)
             return layout, itertools.chain([(line, row)], rows)
     return layout, rows
+
+
+def _is_damaged_edge(row: str, header: str) -> bool:
+    """Such as `NaN,1` right below `source,target`, which would pass for another heading."""
+    return tuple(split_fields(header.lower())[:2]) in _END_COLUMNS and bool(re.search(r"\d", row))
 
 
 def _name_columns(layout: _Layout, header: str, first_row: str) -> None:
@@ -104,7 +116,23 @@ def _read_link(row: str, layout: _Layout, path: str | Path, line: int) -> Link:
 def _may_be_totals(links: list[Link]) -> bool:
     """Whether the first line reads as well as the `nodes edges` line that some formats start with."""
     nodes, edges = links[0]
-    return edges == len(links) - 1 > 0 and nodes == 1 + max(map(max, links[1:]))
+    if not edges or len(links) - 1 not in (edges, 2 * edges):  # each edge once, or in both directions
+        return False
+    ids = set(itertools.chain.from_iterable(links[1:]))
+    return nodes >= max(ids) + (0 in ids)  # numbered from 0 or from 1
+
+
+def _may_be_ring_of_lists(text: str) -> bool:
+    """Whether each line reads as a node and two neighbours, both of which name it in turn."""
+    lists: dict[int | None, list[int | None]] = {}
+    for _, row in numbered_lines(text):
+        node, *others = map(whole_number, split_fields(row) or [""])
+        if node is None or not others:  # a heading, or the count
+            continue
+        if len(others) != 2 or node in lists:
+            return False
+        lists[node] = others
+    return len(lists) > 2 and all(u in lists.get(v, ()) and u != v for u in lists for v in lists[u])
 
 
 def _counts_from_one(links: list[Link], highest: int) -> bool:

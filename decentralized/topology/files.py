@@ -11,6 +11,7 @@ import networkx as nx
 from decentralized.errors import InputError
 from decentralized.textfile import MIB, read_text
 from decentralized.topology import adjacency, edgelist, graphml
+from decentralized.topology.matrix import refuse_matrix
 
 MAX_BYTES = 128 * MIB
 
@@ -32,6 +33,7 @@ def read_graph(path: str | Path) -> nx.Graph:
     ending = Path(path).suffix.lower()
     if ending == ".graphml" or text.lstrip().startswith("<"):
         return graphml.parse(text, path)
+    refuse_matrix(text, path)
     if ending == ".adj":
         return adjacency.parse(text, path)
     if ending == ".adjlist":
@@ -47,7 +49,7 @@ def check_graph_name(path: str | Path) -> None:
 def write_graph(graph: nx.Graph, path: str | Path) -> None:
     """Write the whole file, or leave what was there."""
     check_graph_name(path)
-    target = Path(path).expanduser()
+    target = Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib raises for a name like ~g.edges)
     draft = target.with_name(f".{target.name}.{os.getpid()}")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -7,6 +7,7 @@ from decentralized.textfile import line_error, split_fields
 from decentralized.topology.links import MAX_NODES
 
 MAX_HEADINGS = 10
+FIELD = re.compile(r"[^\s,;|:\"'\[\]]+")
 
 _WHOLE = re.compile(r"\+?(\d{1,18})(?:[.,]0{1,2})?")  # a table of floats writes node 3 as 3.0
 _SCIENTIFIC = re.compile(r"\d(?:\.\d{1,20})?[eE]\+\d\d?")  # and numpy.savetxt as 3.000e+00

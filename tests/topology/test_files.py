@@ -70,6 +70,9 @@ def test_networkx_reads_ours_and_we_read_its(tmp_path, ending, write, load):
         "(0, 1)\n1 -- 2\n2 -> 3",
         "1 2\n2 3\n3 4",
         "4\n1 2\n2 3\n3 4",
+        "4\n3 2\n1 2\n3 4",
+        "source,target,a,b\n1,0,1,1\n2,1,1,1\n3,2,1,1",
+        "0 1 1\n1 2 1\n2 3 1",
     ],
 )
 def test_edge_lists_as_people_save_them(folder, text):
@@ -114,6 +117,11 @@ def test_graphml_names_are_numbered_in_order(folder):
         ("g.edges", "0 1 2 3\n1 0", ", line 1: 4 columns"),
         ("g.edges", "0 1 1\n1 0 1\n1 2 0", ", line 3: a weight of 0"),
         ("g.edges", "4 3\n0 1\n1 2\n2 3", ", line 1: this may be an edge"),
+        ("g.edges", "5 4\n1 2\n1 3\n1 4\n1 5", ", line 1: this may be an edge"),
+        ("g.txt", "0 1 3\n1 0 2\n2 1 3\n3 0 2", ", line 1: these may be edges with weights"),
+        ("g.csv", "source,target\nNaN,1\n1,2", ", line 2: 'NaN' is not a node id"),
+        ("g.edges", "6 2\n0 1\n1 2", ", line 1: this may be an edge"),
+        ("g.edges", "3 2\n0 1\n1 0\n0 2\n2 0", ", line 1: this may be an edge"),
         ("g.edges", "99999999999\n0 1", ", line 1: .*limit"),
         ("g.edges", "0 99999999999", ", line 1: .*limit"),
         ("g.adj", "4\n1\n0 2", ", line 3: .*4 nodes, but has 2"),
@@ -132,6 +140,25 @@ def test_graphml_names_are_numbered_in_order(folder):
 def test_what_is_wrong_or_ambiguous_names_its_line(folder, name, text, message):
     with pytest.raises(InputError, match=name + message):
         read(folder, name, text)
+
+
+@pytest.mark.parametrize("ending", [".csv", ".edges", ".adj", ".adjlist"])
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        ("0,1,1\n1,0,1\n1,1,0", 1),
+        ("0 1 0 1\n1 0 1 0\n0 1 0 1\n1 0 1 0", 1),
+        ("A triangle\n3\n0 2 2\n2 0 2\n2 2 0", 3),
+        ("0,1,2\n1.0,1.0,1.0\n1.0,1.0,1.0\n1.0,1.0,1.0", 2),
+        (",0,1,2\n0,0,1,0\n1,0,0,1\n2,1,0,0", 2),
+        pytest.param(
+            "\n".join(map(str, nx.to_numpy_array(nx.cycle_graph(50), dtype=int).tolist())), 1, id="50"
+        ),
+    ],
+)
+def test_a_matrix_is_refused_under_every_name(folder, ending, text, line):
+    with pytest.raises(InputError, match=f"line {line}: this looks like an adjacency matrix"):
+        read(folder, f"g{ending}", text)
 
 
 @given(st.text("0123 ,;:a{\n\n"), st.sampled_from([".edges", ".adj", ".adjlist"]))
