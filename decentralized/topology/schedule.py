@@ -32,9 +32,11 @@ class Schedule(ABC):
     @cached_property
     def fingerprint(self) -> str:
         """Differs between schedules that could disagree on any round."""
+        return hashlib.sha256(repr(self._identity()).encode()).hexdigest()[:12]
+
+    def _identity(self) -> tuple[object, ...]:
         rounds = [self.contacts(0, round) for round in range(1, 9)]
-        text = repr((type(self).__name__, sorted_links(self.graph), rounds))
-        return hashlib.sha256(text.encode()).hexdigest()[:12]
+        return type(self).__name__, sorted_links(self.graph), rounds
 
     def neighbours(self, node: int) -> tuple[int, ...]:
         """Everyone whom `node` may ever talk to, sorted. The relation is symmetric."""
@@ -93,6 +95,10 @@ class _Redrawn(Schedule):
         if latest is None or latest[0] != round:
             latest = self._latest = round, self._draw(random.Random(f"{self._seed}/{round}"))
         return _both_ways(latest[1], node)
+
+    def _identity(self) -> tuple[object, ...]:
+        """Node 0's first rounds may be alike under two seeds, as when it has no links."""
+        return *super()._identity(), self._seed
 
     @abstractmethod
     def _draw(self, rng: random.Random) -> nx.Graph: ...

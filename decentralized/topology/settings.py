@@ -1,5 +1,6 @@
 """The `[graph]` table."""
 
+import logging
 from pathlib import Path
 from typing import Literal, Self
 
@@ -14,6 +15,7 @@ from decentralized.topology.schedule import Matching, OnePeer, RandomRegular, Sc
 from decentralized.topology.specs import FORMS, Spec, check_regular, make_graph
 
 DEFAULT_NODES = 8
+DEFAULT_DEGREE = 4
 
 
 class GraphSettings(Settings):
@@ -21,7 +23,7 @@ class GraphSettings(Settings):
     file: str | None = None
     nodes: int | None = Field(None, ge=1, le=MAX_NODES)
     schedule: Literal["static", "one-peer", "matching", "random-regular"] = "static"
-    degree: int = Field(4, ge=1)  # of each round's graph under "random-regular"
+    degree: int = Field(DEFAULT_DEGREE, ge=1)  # of each round's graph under "random-regular"
 
     @staticmethod
     def key_for(argument: str) -> Literal["spec", "file"]:
@@ -82,4 +84,14 @@ class GraphSettings(Settings):
     def _one_source(self) -> Self:
         if self.spec is not None and self.file is not None:
             raise ValueError("give either spec or file, not both")
+        return self
+
+    @model_validator(mode="after")
+    def _degree_in_use(self) -> Self:
+        """A sweep over schedules sets it for all, and a resolved experiment always holds the default."""
+        if self.degree != DEFAULT_DEGREE and self.schedule != "random-regular":
+            logging.getLogger(__name__).warning(
+                f"graph.degree has no effect on the schedule {self.schedule!r}. "
+                f"For a fixed graph of that degree, set graph.spec = 'regular:{self.degree}'."
+            )
         return self

@@ -134,6 +134,8 @@ def _small_world(n: int, degree: int, rewiring: float, rng: random.Random) -> nx
 
 def _erdos(n: int, probability: float, rng: random.Random) -> nx.Graph:
     _check_size(probability * n * (n - 1) / 2)
+    if 1 - probability == 1:  # networkx would divide by log(1 - p)
+        probability = 0
     enough = min(1, (math.log(n) + 3) / n)  # connected 95 times in 100
     advice = f"Raise the probability to about {enough:.2g}."
     return _connected(lambda: nx.fast_gnp_random_graph(n, probability, seed=rng), advice)

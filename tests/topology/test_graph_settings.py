@@ -37,3 +37,12 @@ def test_a_graph_argument_is_a_spec_or_a_file(tmp_path, monkeypatch):
     (tmp_path / "mine").touch()
     assert {GraphSettings.key_for(a) for a in ["Ring", "erdos:0.2", "erdosh:0.2", "rnig"]} == {"spec"}
     assert {GraphSettings.key_for(a) for a in ["ring.edges", "./ring", "mine", r"C:\g"]} == {"file"}
+
+
+def test_a_degree_that_has_no_effect_gets_a_warning(caplog):
+    GraphSettings.parse(GraphSettings().model_dump())
+    GraphSettings.parse({"schedule": "random-regular", "degree": 6})
+    assert not caplog.messages
+    GraphSettings.parse({"degree": 6})
+    (message,) = caplog.messages
+    assert message.startswith("graph.degree has no effect on the schedule 'static'")

@@ -60,3 +60,14 @@ def test_draws_follow_the_seed_and_the_round(kind):
     settings, graph = GraphSettings(schedule=kind), nx.complete_graph(16)
     first, other = settings.make_schedule(graph, 0), settings.make_schedule(graph, 1)
     assert everyone(first, 2) != everyone(first, 1) != everyone(other, 1)
+
+
+def test_fingerprints_tell_seeds_apart_though_node_0_has_no_links():
+    settings, graph = GraphSettings(schedule="matching"), nx.empty_graph(1)
+    nx.add_cycle(graph, range(1, 7))
+    first, again, other = (settings.make_schedule(graph, seed).fingerprint for seed in (0, 0, 1))
+    assert first == again != other
+
+
+def test_a_static_fingerprint_stays_what_checkpoints_hold():
+    assert Static(nx.path_graph(3)).fingerprint == "87b56a65146d"

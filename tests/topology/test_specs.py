@@ -66,3 +66,9 @@ def test_a_nearly_complete_regular_graph_is_found():
 def test_impossible_graphs_are_explained(spec, nodes, message):
     with pytest.raises(InputError, match=message):
         make_graph(spec, nodes)
+
+
+@pytest.mark.parametrize("probability", ["1e-17", "1e-320"])
+def test_a_probability_that_rounds_to_nothing_is_refused(probability):
+    with pytest.raises(InputError, match="Raise the probability"):
+        make_graph(f"erdos:{probability}", 3)
