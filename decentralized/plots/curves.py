@@ -50,7 +50,7 @@ def _choose(runs: Sequence[Run], wanted: Sequence[str]) -> list[str]:
     for metric in wanted:
         if metric not in logged:
             raise InputError(f"{runs[0].path}: has no metric {metric!r}. {suggest(metric, logged)}")
-    return list(wanted) or [metric for metric in logged if metric in labels.SCORES] or logged[:COLUMNS]
+    return list(wanted) or labels.scores(logged)[: 2 * COLUMNS] or logged[:COLUMNS]
 
 
 def _check_axis(runs: Sequence[Run], x: str) -> None:

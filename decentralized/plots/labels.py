@@ -28,6 +28,16 @@ _TITLES = {
     "neighbours": "Neighbours mixed",
 }
 
+# What a node logs about its own working. None of it says how good the model is.
+DIAGNOSTICS = (
+    *(metric for metric in _TITLES if metric not in SCORES),
+    *("update_norm", "agreement", "mask_overlap", "trained"),
+    *("lr", "gradient_norm", "replay_loss", "best_round", "personal_alpha"),
+    *("unclipped_norm", "noise", "epsilon"),
+    *("leakage", "token_recovery", "rare_token_recovery", "chance_recovery", "withheld"),
+    *(f"seconds_{phase}" for phase in ("train", "protect", "encode", "send", "receive", "mix", "between")),
+)
+
 
 def title(metric: str) -> str:
     return _TITLES.get(metric, metric)
@@ -45,8 +55,14 @@ def unit(metric: str, runs: Iterable[Run]) -> Unit:
 def in_order(metrics: Iterable[str]) -> list[str]:
     """The scores, then the user's own metrics, then the diagnostics. Time is an axis, and left out."""
     present = dict.fromkeys(metrics)
-    own = [metric for metric in present if metric not in _TITLES and metric != "time"]
-    return [metric for metric in dict.fromkeys([*SCORES, *own, *_TITLES]) if metric in present]
+    own = [metric for metric in present if metric not in (*SCORES, *DIAGNOSTICS, "time")]
+    return [metric for metric in (*SCORES, *own, *DIAGNOSTICS) if metric in present]
+
+
+def scores(metrics: Iterable[str]) -> list[str]:
+    """Those that say how a run went, most telling first: the usual ones, or else the user's own."""
+    candidates = [metric for metric in in_order(metrics) if metric not in DIAGNOSTICS]
+    return [metric for metric in candidates if metric in SCORES] or candidates
 
 
 def colour(position: int) -> str:

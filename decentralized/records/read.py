@@ -73,7 +73,8 @@ def _read_ours(folder: RunFolder) -> Run:
 def _read_node(folder: NodeFolder, result: dict[str, Any]) -> NodeHistory:
     values: dict[str, dict[int, float]] = defaultdict(dict)
     events = []
-    weights: dict[int, list[float]] = defaultdict(list)
+    weights: dict[int, float] = defaultdict(float)
+    mixes = 0
     for row in read_rows(folder.metrics):
         round = row.pop("round")
         if "event" in row:
@@ -84,13 +85,14 @@ def _read_node(folder: NodeFolder, result: dict[str, Any]) -> NodeHistory:
             if math.isfinite(number(value)):
                 values[metric][round] = value
         if isinstance(row.get("weights"), dict):
+            mixes += 1
             for key, weight in row["weights"].items():
                 if key.isdecimal() and math.isfinite(number(weight)):
-                    weights[int(key)].append(weight)
+                    weights[int(key)] += weight
     return replace(
         NodeHistory.from_values(values),
         events=events,
-        weights={neighbour: sum(given) / len(given) for neighbour, given in weights.items()},
+        weights={neighbour: total / mixes for neighbour, total in weights.items()},
         result=result,
         shared=partial(read_shared, folder),
     )

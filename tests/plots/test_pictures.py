@@ -85,3 +85,19 @@ def test_a_wrong_request_writes_nothing(tmp_path, plot, name, options, cause):
     with pytest.raises(InputError, match=cause):
         plot(runs, tmp_path / name, **options)
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
+
+
+def test_an_own_loop_is_drawn_by_what_it_logged(tmp_path, launched, drawn):
+    script = """
+        import decentralized, torch
+        model = torch.nn.Linear(3, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with decentralized.join(model, optimizer, local_steps=1) as peer:
+            for step in range(3):
+                model(torch.ones(3)).sum().backward()
+                optimizer.step()
+                peer.log(f1=step / 10)
+    """
+    launched({"graph.nodes": 2, "mixing.agreement": True, "privacy.clip": 1.0}, script)
+    plot_curves(read_runs([tmp_path / "run"]), tmp_path / "curves.png")
+    assert [panel.get_title("left") for panel in drawn[0].axes] == ["f1"]

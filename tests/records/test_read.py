@@ -86,3 +86,10 @@ def test_damaged_logs_of_decentralizepy_are_named(tmp_path, text):
     (tmp_path / "0_results.json").write_text(text)
     with pytest.raises(InputError, match=r"0_results\.json"):
         read_run(tmp_path)
+
+
+def test_a_mean_weight_counts_the_rounds_without_that_neighbour(tmp_path):
+    rounds = enumerate([{1: 0.5}, {2: 0.5}, {1: 0.5}, {}], 1)
+    rows = [{"round": round, "weights": weights} for round, weights in rounds] + [{"round": 4, "loss": 1}]
+    write_run(tmp_path, [0], 1).node(0).metrics.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    assert read_run(tmp_path).nodes[0].weights == {1: 0.25, 2: 0.125}

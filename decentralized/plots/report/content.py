@@ -18,7 +18,10 @@ VALUES_PER_CURVE = 16_000  # over all nodes: the more nodes, the fewer points
 FEWEST_POINTS, MOST_POINTS = 40, 300
 MOST_EVENTS = 3_000
 
-_SECRET = re.compile(r"secret|password|api_key|(^|[._])token$", re.IGNORECASE)
+_SECRET = re.compile(
+    r"secret|passw(or)?d|passphrase|credential|(api|access|auth|private)[\W_]?key|token$", re.IGNORECASE
+)
+_HIDDEN = "(hidden)"
 
 
 def content(runs: Sequence[Run]) -> dict[str, Any]:
@@ -33,7 +36,7 @@ def content(runs: Sequence[Run]) -> dict[str, Any]:
 
 def _run(run: Run) -> dict[str, Any]:
     metrics = labels.in_order(run.metrics)
-    score = metrics[0] if metrics else None
+    score = next(iter(labels.scores(metrics)), None)
     seconds = [run.summary.get("seconds"), *(node.latest("time") for node in run.nodes.values())]
     headline = {
         "name": run.name,
@@ -126,9 +129,22 @@ def _node_events(history: NodeHistory) -> list[Event]:
 
 
 def _setting(key: str, value: Any) -> str:
-    if _SECRET.search(key):
-        return "(hidden)"
+    value = _without_secrets(key, value)
     return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
+
+
+def _without_secrets(key: str, value: Any) -> Any:
+    """At any depth. Among a script's arguments, a flag is the key of what follows it."""
+    if _SECRET.search(key):
+        return _HIDDEN
+    if isinstance(value, dict):
+        return {name: _without_secrets(name, item) for name, item in value.items()}
+    if isinstance(value, list):
+        flags = [item if re.fullmatch(r"-[\w.-]+", str(item)) else "" for item in value]
+        return [_without_secrets(str(flag), item) for flag, item in zip(["", *flags], value, strict=False)]
+    if isinstance(value, str) and (named := re.match(r"([\w.-]+)=", value)) and _SECRET.search(named[1]):
+        return named[0] + _HIDDEN
+    return value
 
 
 def _rounded(values: np.ndarray, digits: int = 5) -> list[float | None]:
