@@ -5,14 +5,13 @@ from typing import Annotated
 
 import typer
 
+from decentralized.cli import flags
 from decentralized.errors import InputError
 
 
 def export(
     folder: Annotated[Path, typer.Argument(metavar="RUN_DIR")],
-    output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="FILE", help="A .pt, .pth or .safetensors file.")
-    ] = Path("model.pt"),
+    output: Annotated[Path, flags.output("FILE", "A .pt, .pth or .safetensors file.")] = Path("model.pt"),
     node: Annotated[
         int | None, typer.Option(metavar="ID", help="By default the lowest that finished.")
     ] = None,

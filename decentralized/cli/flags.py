@@ -1,8 +1,9 @@
-"""The flags that `run`, `launch`, `node` and `sweep` have in common."""
+"""The flags that commands have in common, above all `run`, `launch`, `node` and `sweep`."""
 
+import os
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -17,15 +18,23 @@ class Engines(StrEnum):
     ray = "ray"
 
 
+def at_home(path: str | Path) -> Path:
+    """The shell leaves the ~ in `--out=~/run`, and in quotes."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib raises for a name like ~plot.png)
+
+
+def output(metavar: str, help: str) -> Any:
+    """The option -o, which is the same in every command."""
+    return Option("--out", "--output", "-o", metavar=metavar, help=help, parser=at_home)
+
+
 Nodes = Annotated[int | None, Option("--nodes", "-n", min=1, metavar="N", help="How many, on all machines.")]
 Graph = Annotated[
     str | None, Option(metavar="FILE|SPEC", help="A graph file, or a SPEC such as ring or regular:4.")
 ]
 Rounds = Annotated[int | None, Option(min=1, metavar="R", help="Each is some local steps and one exchange.")]
 Seed = Annotated[int | None, Option(min=0, metavar="S", help="Fixes the graph, the data and the weights.")]
-Out = Annotated[
-    Path | None, Option("--out", "-o", metavar="DIR", help="The run folder; by default a new one in runs/.")
-]
+Out = Annotated[Path | None, output("DIR", "The run folder; by default a new one in runs/.")]
 Set = Annotated[
     list[str] | None, Option("--set", metavar="TABLE.KEY=VALUE", help="Change a setting. May be repeated.")
 ]

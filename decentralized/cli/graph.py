@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from decentralized.cli import flags
+
 if TYPE_CHECKING:
     import networkx as nx
 
@@ -20,7 +22,7 @@ app = typer.Typer(
 _FORMATS = ".edges, .txt, .edgelist, .csv, .tsv, .adj, .adjlist or .graphml"
 
 GraphFile = Annotated[Path, typer.Argument(metavar="FILE", help="An edge list, adjacency list or GraphML.")]
-GraphOut = Annotated[Path, typer.Option("--out", "-o", metavar="FILE", help=f"Ends in {_FORMATS}.")]
+GraphOut = Annotated[Path, flags.output("FILE", f"Ends in {_FORMATS}.")]
 
 
 @app.command()
@@ -78,7 +80,7 @@ def info(
 @app.command()
 def draw(
     file: GraphFile,
-    out: Annotated[Path, typer.Option("--out", "-o", metavar="FILE", help="Ends in .png, .svg or .pdf.")],
+    out: Annotated[Path, flags.output("FILE", "Ends in .png, .svg or .pdf.")],
 ) -> None:
     """Draw a graph.
 

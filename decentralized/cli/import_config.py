@@ -6,14 +6,13 @@ from typing import Annotated
 
 import typer
 
+from decentralized.cli import flags
 from decentralized.errors import InputError
 
 
 def import_config(
     file: Annotated[Path, typer.Argument(metavar="CONFIG.ini")],
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE.toml", help="Without one, it is printed.")
-    ] = None,
+    output: Annotated[Path | None, flags.output("FILE.toml", "Without one, it is printed.")] = None,
 ) -> None:
     """Turn a decentralizepy .ini file into an experiment, and name what has no counterpart.
 

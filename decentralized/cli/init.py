@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from decentralized.cli import flags
 from decentralized.errors import InputError
 from decentralized.records.atomic import output_file
 
@@ -13,7 +14,9 @@ _FILES = ("experiment.toml", "mine.py")
 
 
 def init(
-    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="By default this one.")] = Path(),
+    folder: Annotated[
+        Path, typer.Argument(metavar="[DIR]", parser=flags.at_home, help="By default this one.")
+    ] = Path(),
 ) -> None:
     """Write a working, commented experiment with a model and data of its own.
 

@@ -5,16 +5,12 @@ from typing import Annotated
 
 import typer
 
+from decentralized.cli import flags
 from decentralized.errors import InputError
 
 
 def keys(
-    output: Annotated[
-        Path | None,
-        typer.Option(
-            "--output", "--out", "-o", metavar="PATH", help="By default run.key, or keys/ for pairs."
-        ),
-    ] = None,
+    output: Annotated[Path | None, flags.output("PATH", "By default run.key, or keys/ for pairs.")] = None,
     nodes: Annotated[
         int | None,
         typer.Option("--nodes", "-n", min=1, max=100_000, metavar="N", help="Pairs for nodes 0 to N-1."),

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from decentralized.cli import flags
 from decentralized.cli.plot import RunFolders
 from decentralized.errors import InputError, suggest
 
@@ -14,11 +15,9 @@ def metrics(
     folders: RunFolders,
     output: Annotated[
         Path | None,
-        typer.Option(
-            "--output",
-            "-o",
-            metavar="PATH",
-            help="A file for csv, which is printed without one. A new folder for the other formats.",
+        flags.output(
+            "PATH",
+            "A file for csv, which is printed without one. A new folder for the other formats.",
         ),
     ] = None,
     format: Annotated[str, typer.Option(metavar="NAME", help="csv, tensorboard or decentralizepy.")] = "csv",

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from decentralized.cli import flags
 from decentralized.errors import InputError
 
 if TYPE_CHECKING:
@@ -19,7 +20,13 @@ app = typer.Typer(
 
 _DEFAULT = Path("models")
 StoreFolder = Annotated[
-    Path, typer.Option("--store", metavar="DIR", help="A store, or a run folder for those of all its nodes.")
+    Path,
+    typer.Option(
+        "--store",
+        metavar="DIR",
+        parser=flags.at_home,
+        help="A store, or a run folder for those of all its nodes.",
+    ),
 ]
 
 
@@ -80,7 +87,7 @@ def average(
     genesis: Annotated[
         str | None, typer.Option(metavar="MODEL", help="The model that they were trained from.")
     ] = None,
-    out: Annotated[Path | None, typer.Option("--out", "-o", metavar="FILE", help="Export it too.")] = None,
+    out: Annotated[Path | None, flags.output("FILE", "Export it too.")] = None,
     store: StoreFolder = _DEFAULT,
 ) -> None:
     """Put the weighted mean of models into the store, with a manifest of how it was made.
@@ -153,7 +160,7 @@ def verify(
 @app.command()
 def export(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="An id, or a run folder for its result.")],
-    out: Annotated[Path, typer.Option("--out", "-o", metavar="FILE", help=".safetensors, .pth or .pt.")],
+    out: Annotated[Path, flags.output("FILE", ".safetensors, .pth or .pt.")],
     store: StoreFolder = _DEFAULT,
 ) -> None:
     """Write a stored model to a file.

@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from decentralized.cli import flags
+
 app = typer.Typer(
     help="Draw pictures of runs.\n\nExample: decentralized plot curves runs/full runs/topk -o curves.png",
     no_args_is_help=True,
@@ -17,7 +19,7 @@ RunFolders = Annotated[
         help="Run folders, or log folders of decentralizepy. The machines of one run are merged.",
     ),
 ]
-Picture = Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="A .png, .svg or .pdf file.")]
+Picture = Annotated[Path, flags.output("FILE", "A .png, .svg or .pdf file.")]
 
 
 @app.command()

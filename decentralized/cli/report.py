@@ -6,15 +6,14 @@ from typing import Annotated
 
 import typer
 
+from decentralized.cli import flags
 from decentralized.cli.plot import RunFolders
 from decentralized.errors import InputError
 
 
 def report(
     folders: RunFolders,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE.html", help="By default report.html.")
-    ] = None,
+    output: Annotated[Path | None, flags.output("FILE.html", "By default report.html.")] = None,
     follow: Annotated[
         bool,
         typer.Option(
