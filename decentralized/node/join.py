@@ -124,7 +124,7 @@ def join(
     if optimizer is None:
         settings.refuse_without_optimizer()
 
-    out = Path(out).absolute() if out else None
+    out = Path(out).expanduser().absolute() if out else None
     resuming = state is not None
     seat = (
         launched.seat
