@@ -9,6 +9,7 @@ import numpy as np
 
 from decentralized.errors import InputError, NodeError
 from decentralized.tasks.data import sources
+from decentralized.tasks.data.classes import check_classes
 from decentralized.tasks.data.encoding import Encoding
 from decentralized.tasks.data.partition import partition
 from decentralized.tasks.data.samples import Samples
@@ -93,13 +94,14 @@ def prepare(
     if sources.is_per_node(data):
         sites = {node: Site.load(data, recipe, node, nodes) for node in local}
         recipe = recipe._replace(trusted=Trusted.load(replay, data, None, seed) if replay else None)
-        own = OwnData.checked(recipe, sites, complete=len(sites) == nodes)
+        own = OwnData.checked(recipe, sites, complete=len(sites) == nodes, classes_of=nodes)
         if recipe.trusted and len(sites) == nodes:  # otherwise not all classes are known yet
             recipe.trusted.encoded(own.example.encoding)
         return own
     site = Site.load(data, recipe, 0, nodes)
     if not len(site.train):
         raise InputError(f"{site.train.origin}: has no samples to train on")
+    check_classes({site.train.origin: site.summary})
     whole = site.share({site.train.origin: site.summary})
     recipe = recipe._replace(trusted=Trusted.load(replay, data, site.train, seed) if replay else None)
     if recipe.trusted:
@@ -156,9 +158,13 @@ class OwnData:
     recipe: Recipe
     sites: dict[int, Site]
     example: Share
+    classes_of: int | None
+    """The classes are still to be checked, once so many nodes have told theirs."""
 
     @classmethod
-    def checked(cls, recipe: Recipe, sites: dict[int, Site], *, complete: bool) -> "OwnData":
+    def checked(
+        cls, recipe: Recipe, sites: dict[int, Site], *, complete: bool, classes_of: int | None = None
+    ) -> "OwnData":
         """Holds the agreement among the local nodes in advance, so that odd files show before the start."""
         summaries = {site.train.origin: site.summary for site in sites.values()}
         for site in sites.values():
@@ -171,7 +177,10 @@ class OwnData:
         largest = max(sites.values(), key=lambda site: len(site.train))
         if complete and not len(largest.train):
             raise InputError("data.path: no node has any samples to train on")
-        return cls(recipe, sites, largest.share(summaries))
+        example = largest.share(summaries)
+        if complete and classes_of:
+            check_classes(summaries)
+        return cls(recipe, sites, example, None if complete else classes_of)
 
     def check(self) -> "Module | None":
         return self.recipe.check(self.example) if len(self.example.train) else None
@@ -181,8 +190,11 @@ class OwnData:
         heard = gather("data", site.summary.model_dump())
         summaries = {other: Summary.received(value, other) for other, value in heard.items() if other != node}
         summaries[node] = site.summary
+        named = {f"node {other}": summaries[other] for other in sorted(summaries)}
         try:
-            share = site.share({f"node {other}": summaries[other] for other in sorted(summaries)})
+            share = site.share(named)
+            if len(named) == self.classes_of:
+                check_classes(named)
         except InputError as error:
             raise NodeError(str(error)) from None
         return self.recipe.task(share, node)

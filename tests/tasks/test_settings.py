@@ -52,6 +52,25 @@ def test_bad_settings_are_explained(kind, table, message):
         kind.parse(table)
 
 
+@pytest.mark.parametrize(
+    ("table", "idle"),
+    [
+        ({"alpha": 0.5}, ["alpha"]),
+        ({"shards": 1}, ["shards"]),
+        ({"partition": "shards", "shards": 1, "alpha": 0.1}, ["alpha"]),
+        ({"partition": "iid", "fractions": [1]}, ["fractions"]),
+        ({"path": "d.npz", "label": "y", "ignore": "id"}, ["label", "ignore"]),
+        ({"path": "d.csv", "label": "y", "partition": "quantity", "alpha": 2}, []),
+        (DataSettings().model_dump(exclude_none=True), []),
+    ],
+)
+def test_a_data_setting_with_no_effect_gets_a_warning(caplog, table, idle):
+    DataSettings.parse(table)
+    assert [message.partition(" has no effect")[0] for message in caplog.messages] == [
+        f"data.{key}" for key in idle
+    ]
+
+
 def test_preparing_imports_neither_torch_nor_sklearn():
     script = (
         "import sys; from decentralized.tasks import *\n"

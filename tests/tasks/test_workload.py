@@ -78,6 +78,56 @@ def test_labels_become_classes(workload, tmp_path, labels, classes):
     assert workload({"path": "d.npz"}).task(0, None).describe()["classes"] == classes
 
 
+@pytest.fixture
+def labelled(tmp_path):
+    def write(**files):
+        for name, labels in files.items():
+            (tmp_path / f"{name}.csv").write_text("a,label\n" + "".join(f"5,{label}\n" for label in labels))
+
+    return write
+
+
+def test_classes_that_teach_nothing_are_refused(workload, labelled):
+    labelled(one=[3, 3], train=["<=50K", ">50K"], test=["<=50K.", ">50K."])
+    with pytest.raises(InputError, match=r"one\.csv: has only one class, '3'"):
+        workload({"path": "one.csv"})
+    with pytest.raises(InputError, match=r"no test label \('<=50k\.', '>50k\.'\) is among"):
+        workload({"path": "train.csv", "test": "test.csv"})
+    assert workload({"path": "one.csv"}, train={"loss": "mse"}).whole.encoding.classes is None
+
+
+def test_classes_are_judged_only_once_all_sites_are_pooled(workload, labelled):
+    labelled(site0="aa", site1="aa", site2="bb", test="bb")
+    assert workload(SITES | {"test": "test.csv"}, nodes=3).example.encoding.classes == ["a", "b"]
+    assert workload(SITES | {"test": "test.csv"}, nodes=3, local=[0, 1]).task(0, lambda *_: {}).samples == 2
+    with pytest.raises(InputError, match="all nodes: has only one class"):
+        workload(SITES, nodes=2)
+    first, second = (workload(SITES, nodes=2, local=[node]) for node in range(2))
+    with pytest.raises(NodeError, match="all nodes: has only one class"):
+        first.task(0, lambda *_: {1: told(second, 1)})
+
+
+def test_a_class_for_each_row_gets_a_warning(workload, labelled, caplog):
+    labelled(prices=range(1000, 1040), kinds=[*range(20)] * 3)
+    workload({"path": "kinds.csv"})
+    assert not caplog.messages
+    workload({"path": "prices.csv"})
+    assert "40 classes for 32 training samples" in caplog.text
+
+
+@pytest.mark.parametrize("labels", [["01", "02"], ["false", "true"], ["1.0", "2.0"]])
+def test_a_label_is_one_class_with_or_without_text_beside_it(workload, labelled, labels):
+    labelled(site0=[*labels, "x", "y"], site1=labels)
+    prepared = workload(SITES, nodes=2)
+    share = prepared.task(1, lambda *_: {0: told(prepared, 0)}).share
+    assert (share.encoding.classes, share.train.y.tolist()) == ([*labels, "x", "y"], [0, 1])
+
+
+def test_codes_that_one_file_tells_apart_stay_apart(workload, labelled):
+    labelled(codes=["01", "1", "x", "y"])
+    assert workload({"path": "codes.csv"}).whole.train.y.tolist() == [0, 1, 2, 3]
+
+
 def test_fractional_labels_are_no_classes(workload, tmp_path):
     np.savez(tmp_path / "d.npz", x=np.eye(2), y=[0.5, 1])
     with pytest.raises(InputError, match=r"0\.5 is not a class"):

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from decentralized.errors import InputError
+from decentralized.tasks.data.classes import as_classes, pooled_labels
 from decentralized.tasks.data.samples import Samples
 from decentralized.tasks.data.summary import Summary, label_names, order_classes
 
@@ -30,8 +31,7 @@ class Encoding:
             _require_alike(origin, first.shape, first.columns, other, summary.shape, summary.columns)
             if (summary.labels is None, summary.outputs) != (first.labels is None, first.outputs):
                 raise InputError(f"{other} and {origin} have different kinds of targets")
-        labels = {label for summary in summaries.values() for label in summary.labels or ()}
-        classes = None if first.labels is None else order_classes(labels)
+        classes = None if first.labels is None else order_classes(pooled_labels(summaries.values()))
         mean, scale = None, np.array(255, np.float32) if pixels else None
         if measured := [summary for summary in summaries.values() if summary.count and summary.mean]:
             mean, scale = _pooled_moments(measured, first)
@@ -52,7 +52,7 @@ class Encoding:
             y = samples.y.astype(np.float32)
         else:
             names, name_of_sample = label_names(samples)
-            y = _positions(names, self.classes)[name_of_sample]
+            y = _positions(as_classes(names, self.classes), self.classes)[name_of_sample]
         return replace(samples, x=x, y=y, columns=self.columns)
 
     def inputs(self, x: np.ndarray) -> np.ndarray:

@@ -3,14 +3,17 @@
 from collections.abc import Collection
 from pathlib import Path
 
+_TESTS = ("test", "testing", "val", "valid", "validation")
+
 
 def split_folders(folder: Path) -> tuple[Path, Path | None]:
     """The folder of the training samples, and that of the test samples if there is one."""
     splits = {child.name.lower(): child for child in subfolders(folder)}
-    if "train" not in splits or not subfolders(splits["train"]):  # a train may well be a class
-        return folder, None
-    tests = (splits[name] for name in ("test", "val", "valid", "validation") if name in splits)
-    return splits["train"], next(tests, None)
+    train = splits.get("train") or splits.get("training")
+    test = next((splits[name] for name in _TESTS if name in splits), None)
+    if train and (test or ("train" in splits and subfolders(train))):  # a train may well be a class
+        return train, test
+    return folder, None
 
 
 def subfolders(folder: Path) -> list[Path]:

@@ -42,6 +42,10 @@ def from_named_arrays(names: Iterable[str], get: Callable[[str], np.ndarray], or
 
     def samples(split: str) -> Samples | None:
         x, y = find(_INPUTS, split), find(_LABELS, split)
+        if split == "test" and bool(x) != bool(y):
+            raise InputError(
+                f"{origin}: has {x or y!r} but no {'y' if x else 'x'}_test. Add one, or remove it."
+            )
         return Samples.of(_channels_first(get(x)), get(y), origin) if x and y else None
 
     train = samples("(train)?")

@@ -1,5 +1,6 @@
 """The [data] table."""
 
+import logging
 import re
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -14,6 +15,14 @@ from decentralized.tasks.settings import choice_or_reference
 FORMATS = ("csv", "npz", "images", "cifar10", "cifar100", "leaf")
 NAMES = ("digits", "mnist", "fashion-mnist", *FORMATS)
 _BY_SUFFIX = {".csv": "csv", ".tsv": "csv", ".tab": "csv", ".txt": "csv", ".npz": "npz", ".json": "leaf"}
+_PARTITION_KEYS = {"shards": ["shards"], "alpha": ["dirichlet", "quantity"], "fractions": ["fractions"]}
+_FORMAT_KEYS = {
+    "label": ["csv"],
+    "ignore": ["csv"],
+    "header": ["csv"],
+    "decimal": ["csv"],
+    "image_size": ["images"],
+}
 _NODE = re.compile(r"\{node(?::(0\d)d?)?\}")
 
 
@@ -47,7 +56,20 @@ class SplitSettings(Settings):
             raise InputError("data.partition: with a file for each node there is nothing to partition")
         if names_a_node(self.test) and not names_a_node(self.path):
             raise InputError("data.test: may hold {node} only if data.path does")
+        self._warn_of_idle_keys("partition", _PARTITION_KEYS)
         return self
+
+    def _warn_of_idle_keys(self, chooser: str, users: dict[str, list[str]]) -> None:
+        """No refusal: a sweep sets one choice's keys for all. A resolved file spells out all defaults."""
+        for key, choices in users.items():
+            value = getattr(self, key)
+            is_default = value == type(self).model_fields[key].default
+            meant = key in self.model_fields_set and not (is_default and chooser in self.model_fields_set)
+            if meant and value is not None and getattr(self, chooser) not in choices:
+                needed = " or ".join(map(repr, choices))
+                logging.getLogger(__name__).warning(
+                    f"data.{key} has no effect unless data.{chooser} is {needed}"
+                )
 
     def for_node(self, node: int) -> Self:
         """The same settings with `{node}` or `{node:02}` in the paths filled in."""
@@ -97,6 +119,7 @@ class DataSettings(SplitSettings):
             )
         if self.options and self.name in NAMES:
             raise InputError(f"data.options: only your own function takes options, not {self.name}")
+        self._warn_of_idle_keys("name", _FORMAT_KEYS)
         return self
 
     def anchored(self, folder: Path) -> Self:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from decentralized.errors import InputError
+from decentralized.tasks.data import comments
 from decentralized.tasks.data.numbers import MISSING, is_number
 from decentralized.textfile import MIB, line_error, read_text
 
@@ -17,8 +18,6 @@ MAX_BYTES = 512 * MIB
 MAX_COLUMNS = 100_000
 SAMPLE_ROWS = 60
 _SEPARATORS = "\t;|, "  # of two that fit equally well, the earlier is taken
-_COMMENT = re.compile(r'\s*"?(?:#(?![,;\t|"]|N/A|[A-Z/0]+[!?])|//|%)|"?sep=.\W*$')
-_REMARK = re.compile(r"\s#\s")
 
 
 class Row(NamedTuple):
@@ -33,6 +32,7 @@ class Sheet:
     def __init__(self, path: Path, header: bool | None, names: Collection[str]) -> None:
         self.path = path
         self._lines = read_text(path, max_bytes=MAX_BYTES).split("\n")
+        self._widths: set[int] = set()
         self.separator = max(_SEPARATORS, key=self._fit)
         sample = list(islice(self._rows(self.separator), SAMPLE_ROWS))
         if not sample:
@@ -40,6 +40,9 @@ class Sheet:
         width = _usual_width(sample)
         if width < 2:
             raise line_error(path, sample[0].line, "a table needs at least one input column and a label")
+        usual = next(row for row in sample if len(row.cells) == width)
+        self._widths = {width, len(comments.split(self._lines[usual.line - 1], self.separator))}
+        sample = list(islice(self._rows(self.separator), SAMPLE_ROWS))  # now with the marked lines that fit
         self.header, self._start = self._find_start(sample, width, header, names)
         self.width = len(self.header) or width
 
@@ -49,6 +52,8 @@ class Sheet:
         for row in self._rows(self.separator):
             cells = row.cells
             if row.line < self._start or cells == self.header:  # again, in files joined end to end
+                continue
+            if self._is_marked(row) and comments.is_prose(cells):
                 continue
             if len(cells) == 1 and not is_number(cells[0]) and re.search(r"[^\W\d]{2}\W*\s", cells[0]):
                 note = note or row
@@ -61,7 +66,7 @@ class Sheet:
                 yield Row(row.line, cells + [""] * (self.width - len(cells)))
 
     def _rows(self, separator: str) -> Iterator[Row]:
-        lines = (_content(line, separator) for line in self._lines)
+        lines = (comments.content(line, separator, self._widths) + "\n" for line in self._lines)
         reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
         line = 1
         try:
@@ -81,6 +86,9 @@ class Sheet:
         except csv.Error as error:
             raise line_error(self.path, line, str(error)) from None
 
+    def _is_marked(self, row: Row) -> bool:
+        return comments.is_marked(self._lines[row.line - 1])
+
     def _fit(self, separator: str) -> tuple[int, int]:
         """The right separator leaves the most numbers standing alone, in rows of one width."""
         sample: list[Row] = []
@@ -95,28 +103,49 @@ class Sheet:
     ) -> tuple[list[str], int]:
         """The header, or [] without one, and the first line of data. Whatever is above is a title."""
         full = [row for row in sample if len(row.cells) >= width and sum(map(bool, row.cells)) > 1] or sample
-        first_data = next((row for row in full if _is_data(row, full)), None)
+        data = [row for row in full if not (self._is_marked(row) and comments.is_prose(row.cells))] or full
+        first_data = next((row for row in data if _is_data(row, data)), None)
         above = [row for row in full if first_data is None or row.line < first_data.line]
-        named = [row for row in full if any(cell.casefold() in names for cell in row.cells)]
-        if header is not False:
-            if named and (named[0] in above or named == full[:1]):
-                return named[0].cells, named[0].line + 1
-            if above or header:
-                return (above or full)[0].cells, (above or full)[0].line + 1
-            if header is None and _counts_up(full[0].cells):
-                cause = "may be a header that numbers the columns. Set data.header to true or false."
-                raise line_error(self.path, full[0].line, cause)
+        # A marked line is the header only if there is no other, and then the nearest is.
+        above = [row for row in above if not self._is_marked(row)] or [
+            Row(line, [_first_name(cells[0], names), *cells[1:]]) for line, cells in reversed(above)
+        ]
+        named = [row for row in above + data if any(cell.casefold() in names for cell in row.cells)]
         # A short row of numbers is damaged data, and must not pass for a title.
-        start = next(row for row in sample if row is full[0] or sum(map(is_number, row.cells)) > 1)
+        start = next(row for row in sample if row is data[0] or sum(map(is_number, row.cells)) > 1)
+        if header is not False:
+            if named and (named[0] in above or named == data[:1]):
+                return named[0].cells, named[0].line + 1
+            if above:
+                return above[0].cells, above[0].line + 1
+            titles = [row for row in sample if row.line < start.line]
+            if titles and len(titles[-1].cells) == width - 1 > 1:
+                return self._short_header(titles[-1], data), start.line
+            if header:
+                return data[0].cells, data[0].line + 1
+            if header is None and _counts_up(data[0].cells):
+                cause = "may be a header that numbers the columns. Set data.header to true or false."
+                raise line_error(self.path, data[0].line, cause)
         return [], start.line
 
+    def _short_header(self, header: Row, data: list[Row]) -> list[str]:
+        """R's write.table starts each row with a name of its own, in quotes, and gives that column none."""
+        quoted = all(self._lines[row.line - 1].startswith('"') for row in [header, *data])
+        padded = self._lines[header.line - 1].rstrip(' "').endswith(self.separator)
+        if quoted and not padded and len({row.cells[0] for row in data}) == len(data):
+            return ["", *header.cells]
+        cause = (
+            f"has {len(header.cells)} names for {len(header.cells) + 1} columns. "
+            "Name every column, or set data.header = false if this line is a title."
+        )
+        raise line_error(self.path, header.line, cause)
 
-def _content(line: str, separator: str) -> str:
-    if _COMMENT.match(line):
-        return "\n"
-    if "#" in line and (remark := _REMARK.search(line, line.rfind('"') + 1)):
-        line = line[: remark.start()]
-    return (" ".join(line.split()) if separator == " " else line.lstrip("\ufeff")) + "\n"
+
+def _first_name(cell: str, names: Collection[str]) -> str:
+    """NumPy's savetxt writes `# ` before the header, but `# of rooms` and `% fat` are names."""
+    bare = comments.unmarked(cell)
+    is_mark = bare.casefold() in names or re.fullmatch(r"#\s*\S+", cell)
+    return bare if is_mark and cell.casefold() not in names else cell
 
 
 def _holds_a_row(cell: str, separator: str, width: int) -> bool:

@@ -22,6 +22,9 @@ class Summary(BaseModel):
     columns: list[str]
     labels: list[str] | None
     """None if the targets are quantities, not classes."""
+    only_train: list[str]
+    only_test: list[str]
+    """The labels that the test data lacks, and those that the training data lacks."""
     outputs: Size
     """How many quantities a sample has."""
     count: int = Field(ge=0, le=1 << 40)
@@ -34,10 +37,13 @@ class Summary(BaseModel):
         mean, variance = _moments(train) if moments and len(train) else ([], [])
         if not classes and train.y.dtype.kind in "US" and len(train):
             raise InputError(f"{train.origin}: train.loss needs numbers as targets, not {str(train.y[0])!r}")
+        trained, tested = (set(label_names(part)[0] if classes else ()) for part in (train, test))
         return cls.model_construct(
             shape=list(train.x.shape[1:]),
             columns=list(train.columns),
-            labels=sorted({*label_names(train)[0], *label_names(test)[0]}) if classes else None,
+            labels=sorted(trained | tested) if classes else None,
+            only_train=sorted(trained - tested),
+            only_test=sorted(tested - trained),
             outputs=int(np.prod(train.y.shape[1:])),
             count=len(train),
             mean=mean,
@@ -52,6 +58,14 @@ class Summary(BaseModel):
             first = error.errors()[0]
             problem = " ".join([*map(str, first["loc"]), first["msg"]])
             raise NodeError(f"node {node} sent a malformed summary of its data: {problem:.200}") from None
+
+    @property
+    def trained(self) -> set[str]:
+        return set(self.labels or ()) - set(self.only_test)
+
+    @property
+    def tested(self) -> set[str]:
+        return set(self.labels or ()) - set(self.only_train)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

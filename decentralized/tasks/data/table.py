@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from decentralized.errors import InputError, suggest
+from decentralized.tasks.data.comments import unmarked
 from decentralized.tasks.data.numbers import MISSING, decimal_mark, is_number, parse_number
 from decentralized.tasks.data.samples import Samples, require_room
 from decentralized.tasks.data.settings import DataSettings
@@ -19,6 +20,8 @@ from decentralized.textfile import line_error
 MAX_LABEL = 200
 LABEL_NAMES = ("label", "class", "target")
 _LARGEST = float(np.finfo(np.float32).max)
+_TOTAL = re.compile(r"(?:(?:grand |sub-?)?totals?|sum) ?:?", re.IGNORECASE)
+_FORMULA_ERROR = re.compile(r"#[A-Z/0]+[!?]|Err:\d{3}")
 
 
 def read_table(path: Path, settings: DataSettings) -> Samples:
@@ -29,10 +32,14 @@ def read_table(path: Path, settings: DataSettings) -> Samples:
     mark = settings.decimal or _find_mark(sheet, [*inputs, label])
 
     values, labels, lines = array("d"), [], []
+    row = None
     for row in sheet.rows():
         values.extend(_numbers(row, inputs, names, mark, path))
         labels.append(row.cells[label])
         lines.append(row.line)
+    if row:
+        _refuse_totals(sheet, row)
+    _refuse_comments(labels, lines, path)
     x = np.frombuffer(values).reshape(len(lines), len(inputs))  # doubles, which hold a timestamp exactly
     require_room(x.nbytes, path)
     if settings.header is None and not sheet.header and _starts_with_a_name(labels):
@@ -57,6 +64,8 @@ def _choose_columns(sheet: Sheet, names: list[str], settings: DataSettings) -> t
     def find(name: str, key: str) -> int:
         if fold(name) in names:
             return names.index(fold(name))
+        if unmarked(fold(name)) == names[0] != "":
+            return 0
         if re.fullmatch(r"[0-9]{1,6}", name) and 1 <= int(name) <= len(names):
             return int(name) - 1
         hint = suggest(name, names) if sheet.header else f"It has no header: count from 1 to {len(names)}."
@@ -114,6 +123,24 @@ def _number(cell: str, line: int, name: str, mark: str | None, path: Path) -> fl
     return value
 
 
+def _refuse_totals(sheet: Sheet, last: Row) -> None:
+    """Where other rows hold the same word, it is a value like any other."""
+    for column, cell in enumerate(last.cells):
+        if _TOTAL.fullmatch(cell) and sum(fold(row.cells[column]) == fold(cell) for row in sheet.rows()) == 1:
+            raise line_error(sheet.path, last.line, f"the row {cell!r} looks like totals. Delete it.")
+
+
+def _refuse_comments(labels: list[str], lines: list[int], path: Path) -> None:
+    """Beside `cat`, the labels `# cat` and `cat # a tabby` are hardly classes of their own."""
+    known = {fold(label) for label in set(labels)}
+    for label in dict.fromkeys(labels):
+        if (bare := unmarked(label)) and bare != label and fold(bare) in known:
+            cause = (
+                f"the label {label!r:.40} may be a class, or {bare!r:.40} with a comment. Remove the comment."
+            )
+            raise line_error(path, lines[labels.index(label)], cause)
+
+
 def _starts_with_a_name(labels: list[str]) -> bool:
     """A header such as `2023,2024,region` looks like data, but for a label that no other row has."""
     counts = Counter(labels)
@@ -129,6 +156,8 @@ def read_labels(cells: list[str], lines: list[int], name: str, mark: str | None,
     for cell in texts:  # NA may be a class among words, and "-" one beside "+"
         if cell.lower() in (MISSING if numeric else MISSING - {"na", "-"}):
             raise line_error(path, first_line[cell], f"the label, column {name!r}, has no value")
+        if _FORMULA_ERROR.fullmatch(cell):
+            raise line_error(path, first_line[cell], f"the label is {cell:.40}, a spreadsheet's error")
         if len(cell) > MAX_LABEL:
             raise line_error(path, first_line[cell], f"the label is longer than {MAX_LABEL} characters")
     if numeric and len(texts) == 1 and cells.count(texts[0]) == 1:

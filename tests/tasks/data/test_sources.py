@@ -38,6 +38,7 @@ def test_npz_in_the_layout_of_keras(load, tmp_path):
         ({"x": [[1.0], [np.nan]], "y": [0, 1]}, "sample 1 .* is NaN"),
         ({"x": np.eye(3), "y": [0, 1]}, "do not match"),
         ({"a": [1], "b": [1]}, "It has: a, b"),
+        ({"x": [1], "y": [1], "x_test": [1], "y_tst": [1]}, "has 'x_test' but no y_test"),
     ],
 )
 def test_bad_npz_is_explained(load, tmp_path, arrays, cause):
@@ -77,6 +78,63 @@ def test_an_image_folder(load, tmp_path):
     (tmp_path / "pets/val/cat/d.jpg").write_text("<html>")
     with pytest.raises(InputError, match=r"d\.jpg: cannot be read"):
         load(path="pets", image_size=5)
+
+
+@pytest.fixture
+def draw(tmp_path):
+    def save(name, pixels, dtype="u1"):
+        (tmp_path / "art" / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(np.array([pixels], dtype)).save(tmp_path / "art" / name)
+
+    return save
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bright", "dark", "expected"),
+    [
+        ("f4", 1, 0.25, [255, 63]),
+        ("f4", 200.5, 1, [200, 1]),
+        ("i4", 255, 7, [255, 7]),
+        ("u2", 4095, 160, [255, 10]),
+        ("u2", 65535, 4095, [255, 15]),
+    ],
+)
+def test_deep_images_share_one_scale(load, draw, dtype, bright, dark, expected):
+    draw("a/1.tif", [bright], dtype)
+    draw("b/1.tif", [dark], dtype)
+    assert load(path="art")[0].x.ravel().tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value"), [("f4", np.nan), ("f4", 1.5), ("f4", 300), ("i4", -1), ("i4", 1e5)]
+)
+def test_an_image_of_unknown_range_is_refused(load, draw, dtype, value):
+    draw("a/1.tif", [0, value], dtype)
+    with pytest.raises(InputError, match=r"1\.tif: has values"):
+        load(path="art")
+
+
+def test_a_drawing_on_a_transparent_ground_shows(load, draw):
+    draw("black/1.png", [[0, 0, 0, 255], [0, 0, 0, 0]])
+    draw("white/1.png", [[255, 255, 255, 255], [255, 255, 255, 0]])
+    assert load(path="art")[0].x[:, 0, 0].tolist() == [[0, 255], [255, 0]]
+
+
+def test_split_folders_are_no_classes(load, draw):
+    for name in (
+        "a/Training/cat",
+        "a/Training/dog",
+        "a/Testing/cat",
+        "b/train",
+        "b/test",
+        "c/train",
+        "c/bus",
+    ):
+        draw(f"{name}/1.png", [0])
+    assert [part.y.tolist() for part in load(path="art/a")] == [["cat", "dog"], ["cat"]]
+    with pytest.raises(InputError, match="train: has no subfolders with images"):
+        load(path="art/b")
+    assert load(path="art/c")[0].y.tolist() == ["bus", "train"]
 
 
 def test_cifar10_binary(load, tmp_path):

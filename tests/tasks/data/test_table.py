@@ -24,7 +24,12 @@ SAVED = {
     "full-width digits": CLEAN.replace("1.5", "１．５"),
     "separator line": "sep=;\n" + GERMAN,
     "titles": "Pets of 2024\nExported,today,\n,,\n" + CLEAN + "\nSource: our own survey\n",
-    "comments": "# a, b, c\n" + CLEAN.replace("dog\n", "dog  # a pug\n\n# 1,2,x\n"),
+    "comments": "# a, b, c\n" + CLEAN.replace("dog\n", 'dog\n\n# one, two, three\n// 1,2\n% a,"b\n'),
+    "remark after a number": "label,length,width\ncat,1.5,1200 # big, fat\ndog,-0.25,7\ncat,3.125,8\n",
+    "savetxt": "# made, by, us\n# " + CLEAN,
+    "savetxt with spaces": "# our own pets of 2024\n# " + CLEAN.replace(",", " "),
+    "savetxt, label first": "# label,length,width\ncat,1.5,1200\ndog,-0.25,7\ncat,3.125,8\n",
+    "write.table": '"length" "width" "kind"\n"1" 1.5 1200 "cat"\n"2" -0.25 7 "dog"\n"3" 3.125 8 "cat"\n',
     "letter case": CLEAN.replace("cat", "CAT", 1).replace("width", " Width"),
     "margins": "".join(f",{line},,\n" for line in CLEAN.splitlines()),
     "pandas index": ",length,width,kind\n0,1.5,1200,cat\n1,-0.25,7,dog\n2,3.125,8,cat",
@@ -70,6 +75,16 @@ def test_every_way_of_saving_gives_the_clean_result(read, way):
         ("1,x,0\n3,4,0\n5,6,1\n", "line 1: column '2' holds 'x'"),
         ("class,a,target\n1,2,3\n", "may be 'class' or 'target'"),
         ("\n\n", "is empty"),
+        (CLEAN.replace("-0.25", "# -0.25"), "line 3: column 'length' holds '# -0.25'"),
+        (CLEAN + "4,5,dog # a pug\n", "line 5: .*'dog' with a comment"),
+        ("label,a,b\ncat,1,2\n#cat,3,4\n", "line 3: .*'cat' with a comment"),
+        ("label,a,b\n#f00,1,2\n#0f0,3,4,5\n#00f,6,7\n", "line 3: has 4 cells"),
+        ("label,a,b\nred,1,2\n#0f0,3,\nred,6,7\n", "line 3: column 'b' has no value"),
+        (CLEAN.replace(",kind", ""), "line 1: has 2 names for 3 columns"),
+        (CLEAN.replace("kind", ""), "line 1: has 2 names for 3 columns"),
+        (CLEAN + "4.375,1215,Sum\n", "line 5: .*looks like totals"),
+        (",a,label\n0,5,1\n1,6,0\nTotal,11,1\n\nSource: our survey\n", "line 4: .*looks like totals"),
+        (CLEAN.replace("cat", "#DIV/0!"), "line 2: the label is #DIV/0!"),
     ],
 )
 def test_doubt_is_reported_with_its_line(read, content, message):
@@ -77,11 +92,30 @@ def test_doubt_is_reported_with_its_line(read, content, message):
         read(content)
 
 
+@pytest.mark.parametrize(
+    "labels",
+    [["#ff0000", "blue", "#00ff00"], ["#f00", "#0f0"], ["ward # 0", "ward # 1"], ["sum", "max", "sum"]],
+)
+@pytest.mark.parametrize("layout", ["{},{},{}\n", "{1},{2},{0}\n"])
+def test_labels_may_look_like_comments_or_totals(read, labels, layout):
+    rows = [("label", "a", "b"), *((label, 5, 6) for label in labels)]
+    assert read("".join(layout.format(*row) for row in rows)).y.tolist() == labels
+
+
+def test_ids_and_names_may_look_like_comments(read):
+    samples = read("#id,a,label\n#1001,1,x\n1002,2,y\n% off,3,x\nFlat # 4,4,y\n", ignore="#id")
+    assert samples.x.tolist() == [[1], [2], [3], [4]]
+    for name in ("% fat", "# of rooms"):
+        samples = read(f"{name},label,age\n1,0,30\n2,1,40\n")
+        assert (samples.columns, samples.y.tolist()) == ((name, "age"), [0, 1])
+
+
 def test_settings_settle_the_doubt(read):
     assert read("a;b\n1,234;x\n", decimal=",").x.tolist() == [[1.234]]
     assert read("a;b\n1,234;x\n", decimal=".").x.tolist() == [[1234]]
     assert len(read("0,1,2\n5,6,0\n", header=True)) == 1
     assert len(read("0,1,2\n5,6,0\n", header=False)) == 2
+    assert read(CLEAN.replace(",kind", ""), header=False).y.tolist() == Y
     samples = read(CLEAN, label="Width", ignore=[3])
     assert (samples.columns, samples.y.tolist()) == (("length",), [1200, 7, 8])
     with pytest.raises(InputError, match=r"data\.label: .*Did you mean 'kind'"):
@@ -89,7 +123,7 @@ def test_settings_settle_the_doubt(read):
 
 
 @settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(st.lists(st.sampled_from([*'\n\n\n,,,;\t "#.-', "1", "25", "0.5", "a", "label", "nan"]), max_size=40))
+@given(st.lists(st.sampled_from([*'\n\n\n,,,;\t "#%.-', "1", "25", "0.5", "a", "label", "nan"]), max_size=40))
 def test_any_text_is_read_or_refused(read, pieces):
     with contextlib.suppress(InputError):
         samples = read("".join(pieces))
