@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import Field
 
 from decentralized.errors import InputError
+from decentralized.tasks.data.classes import check_classes
 from decentralized.tasks.data.partition import partition
 from decentralized.tasks.data.samples import Samples
 from decentralized.tasks.data.settings import names_a_node
@@ -43,12 +44,14 @@ class Tables(TaskTables):
         if names_a_node(self.data.path):
             sites = {node: self._site(node) for node in local}
             recipe: Any = Recipe(self, seed, self._trusted(None))
-            return OwnData.checked(recipe, sites, complete=len(sites) == nodes)
+            return OwnData.checked(
+                recipe, sites, complete=len(sites) == nodes, classes_of=nodes if self.has_classes else None
+            )
         site = self._site(0)
         if not len(site.train):
             raise InputError(f"{site.train.origin}: has no text to train on")
-        if self.has_classes and len(site.summary.labels or ()) < 2:
-            raise InputError(f"{site.train.origin}: has only one class, so there is nothing to tell apart")
+        if self.has_classes:
+            check_classes({site.train.origin: site.summary})
         whole = site.share({site.train.origin: site.summary})
         recipe = Recipe(self, seed, self._trusted(site.train))
         if recipe.trusted:
