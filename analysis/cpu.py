@@ -24,12 +24,16 @@ from analysis.harness import ROOT, W1, print_row
 
 NODES = 16
 TURN = 2  # seconds
-TURNS, BLOCKS = 2, 7  # turns of each variant in a block, and blocks, each of which gives one figure
+TURNS, BLOCKS = 4, 5  # turns of each variant in a block, and blocks, each of which gives one figure
 WARM_UP = 10  # rounds
 PATIENCE = 120  # seconds to get that far
 
 BARE = "bare loop"
-PLAIN = {BARE: [], "bare loop, long turns": ["--long-turns"], "gloo averaging": ["--averaging"]}
+PLAIN = {
+    BARE: [],
+    "bare loop, long turns": ["--long-turns"],
+    "gloo averaging": ["--averaging", "--long-turns"],
+}
 OURS = {
     "none": ["--set=sharing.method=none"],
     "delta": [],
@@ -119,8 +123,8 @@ if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(NAMES):
         raise SystemExit(f"{min(unknown)!r} is none of {NAMES}")
     times = measure([*dict.fromkeys([BARE, *(sys.argv[1:] or NAMES)])])
-    print_row(["", "CPU ms per node and round", "Over the bare loop", "Range"], header=True)
+    print_row(["", "CPU ms per node and round", "Over the bare loop", "Range of the blocks"], header=True)
     for name, each in times.items():
         ratios = [own / bare for own, bare in zip(each, times[BARE], strict=True)]
-        medians = f"{statistics.median(each):.1f}", f"{statistics.median(ratios):.2f}x"
-        print_row([name, *medians, f"{min(ratios):.2f} to {max(ratios):.2f}"])
+        means = f"{statistics.fmean(each):.1f}", f"{sum(each) / sum(times[BARE]):.2f}x"
+        print_row([name, *means, f"{min(ratios):.2f} to {max(ratios):.2f}"])

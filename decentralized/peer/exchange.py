@@ -32,9 +32,19 @@ class Heard(NamedTuple):
     note: Note
 
 
+class Sent(NamedTuple):
+    """What the mix must know of the node's own message."""
+
+    round: int
+    sources: tuple[int, ...]
+    degree: int
+    own: Tensor
+    whole: dict[str, Tensor]
+    indices: Tensor | None  # what was shared
+
+
 class Exchanged(NamedTuple):
     weights: dict[int, float]  # of the neighbours that were heard
-    indices: Tensor | None  # what was shared
     distance: float  # from the neighbours, before the mix
     size: float  # of the node's own side
 
@@ -58,37 +68,42 @@ class Exchange:
         self._ledger = Ledger(links.node, length, 2 * network.staleness + 4) if keeps_ledger else None
         self.inbox = Inbox(links, roster, parts.sharing.mirrors, self._read)
 
-    def run(self, round: int, x: Tensor, y: Tensor, change: Tensor, stopwatch: Stopwatch) -> Exchanged:
-        """Leaves the next x in the model. `change` is y − x, and is overwritten."""
-        sharing, mixing, correction = self._parts.sharing, self._parts.mixing, self._parts.correction
+    def send(self, round: int, y: Tensor, change: Tensor, stopwatch: Stopwatch) -> Sent:
+        """`change` is y − x, and is overwritten."""
         targets, sources = self._schedule.contacts(self._links.node, round)
         degree = sum(map(self._links.alive, self._roster.ready(sources)))
         whole = {"buffers": self._model.buffers.vector} if "buffers" in self._whole else {}
         whole |= {"tracked": change.clone()} if "tracked" in self._whole else {}
         fields = {"round": round, "degree": degree, **self._optional_fields(change)}
-        share = sharing.share(y, change, round)
+        share = self._parts.sharing.share(y, change, round)
         parts = {**share.payload, **{name: encode_values(vector.numpy()) for name, vector in whole.items()}}
         stopwatch.lap("encode")
 
         self._links.send(self._roster.ready(targets), Message("round", fields, parts))
         self._roster.next = round + 1
         stopwatch.lap("send")
+        indices = share.indices if targets else torch.empty(0, dtype=torch.int64)
+        return Sent(round, sources, degree, share.own, whole, indices)
+
+    def mix(self, sent: Sent, x: Tensor, y: Tensor, stopwatch: Stopwatch) -> Exchanged:
+        """Waits for the neighbours, and leaves the next x in the model."""
+        sharing, mixing, correction = self._parts.sharing, self._parts.mixing, self._parts.correction
+        round, sources, degree, own, whole, _ = sent
         heard = dict(sorted(self.inbox.collect(round, sources).items()))
         stopwatch.lap("receive")
 
         self._parts.hear({n: message.note for n, message in heard.items()})
         weights = mixing.weights(degree, {n: message.degree for n, message in heard.items()})
         views = {n: heard[n].model for n in weights}
-        weights = mixing.check(share.own, views, weights)
+        weights = mixing.check(own, views, weights)
 
-        pull = sharing.pull(share.own, views, weights, mixing.pull)
+        pull = sharing.pull(own, views, weights, mixing.pull)
         pulls = {
-            k: mixing.pull(own, {n: heard[n].whole[k] for n in weights}, weights) for k, own in whole.items()
+            k: mixing.pull(v, {n: heard[n].whole[k] for n in weights}, weights) for k, v in whole.items()
         }
-        shared = share.indices if targets else torch.empty(0, dtype=torch.int64)
-        outcome = Exchanged(weights, shared, health.distance(pull, views, weights), health.norm(share.own))
-        booked = self._ledger.book(round, share.own, weights) if self._ledger else pull
-        mixed = sharing.settle(share.own, pull, y)
+        outcome = Exchanged(weights, health.distance(pull, views, weights), health.norm(own))
+        booked = self._ledger.book(round, own, weights) if self._ledger else pull
+        mixed = sharing.settle(own, pull, y)
         if "buffers" in whole:
             self._model.buffers.write(whole["buffers"].add_(pulls["buffers"]))
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -123,10 +124,12 @@ class Peer:
             self._links.poll()
             weights, indices = {}, torch.empty(0, dtype=torch.int64)
         else:
-            weights, indices, distance, size = self._exchange.run(round, self._x, y, change, stopwatch)
+            sent = self._exchange.send(round, y, change, stopwatch)
+            del change  # the mix can have its memory
+            (weights, distance, size), indices = self._exchange.mix(sent, self._x, y, stopwatch), sent.indices
             self._watch.check(metrics["update_norm"], distance)
             metrics["disagreement"] = distance / (size or 1.0)
-        self._x.copy_(model.weights.vector)
+        np.copyto(self._x.numpy(), model.weights.vector.numpy())  # twice as fast as torch, into cold memory
         self.round, self._has_synced = round, True
         metrics |= self._parts.metrics()
         self._skip_missed_rounds()
@@ -211,7 +214,7 @@ class Peer:
 
     def _skip_missed_rounds(self) -> None:
         """A node that was frozen or cut off finds all neighbours far ahead. They must not wait for it."""
-        if self._may_skip and (theirs := self._roster.slowest_round()) > self.round + AHEAD:
+        if self._may_skip and (theirs := self._roster.slowest_round(past=self.round + AHEAD)):
             self._links.report("joined", None, f"went on at round {theirs}, where its neighbours are")
             self.round = theirs - 1
 

@@ -53,15 +53,18 @@ class Steps:
     ) -> tuple[Hook, Hook]:
         step, self._per_round = Step(self._weights, optimizer, self._x), max(1, per_round)
 
+        befores, changers, afters = map(self._acting, ("before_step", "on_gradients", "after_step"))
+
         def on_gradients(loss: Any = None) -> Any:
-            for part in self._parts:
-                part.on_gradients(step)
+            for change in changers:
+                change(step)
             return loss
 
         def before(_: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-            for part in self._parts:
-                part.before_step(step)
-            self._set_pace(optimizer, math.prod([part.pace for part in self._parts]))
+            for act in befores:
+                act(step)
+            if (pace := math.prod([part.pace for part in self._parts])) != 1 or self._rates:
+                self._set_pace(optimizer, pace)
             if callable(closure := options.get("closure")):
                 return args, {**options, "closure": lambda: on_gradients(closure())}
             if len(args) > 1 and callable(args[1]):  # the first is the optimizer
@@ -69,16 +72,22 @@ class Steps:
             return on_gradients()
 
         def after(*_: Any) -> None:
-            self._set_pace(optimizer, 1)
+            if self._rates:
+                self._set_pace(optimizer, 1)
             self.taken += 1
             if self.taken <= per_round:
                 self._shift(1 / per_round)
-            for part in self._parts:
-                part.after_step(step)
+            for act in afters:
+                act(step)
             if then and self.taken >= per_round:
                 then()
 
         return before, after
+
+    def _acting(self, hook: str) -> list[Callable[[Step], None]]:
+        """The parts' hooks of that name which do something."""
+        hooks = [getattr(part, hook) for part in self._parts]
+        return [each for each in hooks if getattr(each, "__func__", None) is not getattr(Hooks, hook)]
 
     def _set_pace(self, optimizer: Optimizer, pace: float) -> None:
         """Between steps the rates are the optimizer's own, so a scheduler or a checkpoint sees no change."""

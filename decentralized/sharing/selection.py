@@ -71,7 +71,7 @@ def _keep_largest(indices: IntsOut, magnitudes: Floats, cut: float, k: int) -> i
         ties -= magnitudes[i] > cut
     for i in range(len(magnitudes)):
         tied = (magnitudes[i] == cut) & (ties > 0)
-        indices[kept] = indices[i]
+        indices[np.uint64(kept)] = indices[i]
         kept, ties = kept + ((magnitudes[i] > cut) | tied), ties - tied
     return kept
 

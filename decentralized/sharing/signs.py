@@ -73,6 +73,6 @@ def _expand(cuts: Ints, signs: Bytes, scales: Bytes, values: FloatsOut) -> bool:
         if scale > _LARGEST_SCALE:
             return False
         for i in range(cuts[layer], cuts[layer + 1]):
-            negative = (signs[i >> 3] >> (7 - (i & 7))) & 1
-            bits[i] = (negative << 31) | (scale << 16)
+            negative = (signs[np.uint64(i >> 3)] >> (7 - (i & 7))) & 1
+            bits[np.uint64(i)] = (negative << 31) | (scale << 16)
     return True

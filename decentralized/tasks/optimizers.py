@@ -31,7 +31,9 @@ def build_optimizer(settings: TrainSettings, model: torch.nn.Module) -> torch.op
         hint = suggest(_OTHER_NAMES.get(key, key), accepted | set(TrainSettings.model_fields))
         hint = next((f"Did you mean {other}?" for word, other in _ELSEWHERE.items() if word in key), hint)
         raise InputError(f"train.{key}: unknown key, and no argument of {kind.__name__}. {hint}")
+    on_cpu = "foreach" in accepted and all(parameter.is_cpu for parameter in trainable)
+    usual = {"foreach": False} if on_cpu and "fused" not in arguments else {}  # or torch decides at each step
     try:
-        return kind(trainable, **arguments)
+        return kind(trainable, **usual | arguments)
     except (TypeError, ValueError, IndexError, RuntimeError) as error:
         raise InputError(f"train.optimizer: {kind.__name__} refuses {arguments}: {error}") from None

@@ -37,7 +37,7 @@ def _write_gaps(indices: Ints, symbols: BytesOut) -> int:
         while index - last > _SKIP:
             symbols[count] = _SKIP
             count, last = count + 1, last + _SKIP
-        symbols[count] = index - last - 1
+        symbols[np.uint64(count)] = index - last - 1
         count, last = count + 1, index
     return count
 
@@ -49,6 +49,6 @@ def _read_gaps(symbols: Bytes, indices: IntsOut) -> tuple[int, int]:
     for symbol in symbols:
         named = symbol != _SKIP
         last += symbol + named
-        indices[count] = last
+        indices[np.uint64(count)] = last
         count += named
     return count, last
