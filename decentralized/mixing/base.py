@@ -4,12 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import ClassVar
 
-import torch
 from torch import Tensor
 
 from decentralized.hooks import Hooks
 from decentralized.mixing.agreement import Agreement
-from decentralized.mixing.sums import add_gap, weighted_sum
+from decentralized.mixing.sums import add_gap, weighted_sum, zeros
 from decentralized.parts import Context, Part, View
 
 
@@ -43,11 +42,7 @@ class Mixing(Part, ABC):
         """Σ_j W_ij (view_j − own), in a new tensor. Neighbours count in id order, so the bits repeat."""
         whole = sorted(neighbour for neighbour, view in views.items() if view.indices is None)
         factors, vectors = [weights[n] for n in whole], [views[n].values for n in whole]
-        pull = (
-            weighted_sum([-sum(factors), *factors], [own, *vectors])
-            if whole
-            else torch.zeros_like(own, dtype=torch.float32)
-        )
+        pull = weighted_sum([-sum(factors), *factors], [own, *vectors]) if whole else zeros(own.numel())
         for neighbour in sorted(views.keys() - whole):
             add_gap(pull, weights[neighbour], views[neighbour], own)
         return pull

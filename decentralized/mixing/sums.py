@@ -22,6 +22,11 @@ def weighted_sum(weights: Sequence[float], vectors: Sequence[Tensor]) -> Tensor:
     return torch.from_numpy(total)
 
 
+def zeros(length: int) -> Tensor:
+    """NumPy clears memory without first reading it into the cache."""
+    return torch.from_numpy(np.zeros(length, np.float32))
+
+
 def add_gap(pull: Tensor, weight: float, view: View, own: Tensor) -> None:
     """pull += weight · (view − own), where the view has values."""
     assert view.indices is not None
