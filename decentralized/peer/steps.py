@@ -1,9 +1,7 @@
 """Following an optimizer's steps, without touching the user's loop."""
 
 import math
-import sys
 from collections.abc import Callable, Sequence
-from types import MethodType
 from typing import Any
 
 import torch
@@ -13,8 +11,7 @@ from torch.optim import Optimizer
 from decentralized.corrections import Correction
 from decentralized.flat import Flat
 from decentralized.hooks import Hooks, Step
-
-Hook = Callable[..., Any]  # as an optimizer takes them, for before and after its step
+from decentralized.optimizers import Hook, is_plain, replace_step
 
 
 class Steps:
@@ -30,8 +27,8 @@ class Steps:
     def follow(self, optimizer: Optimizer, per_round: int, then: Callable[[], object] | None) -> None:
         """`then` is called after the last step of each round. Without it, the loop is an experiment's."""
         before, after = self._around(optimizer, per_round, then)
-        if then is None and _is_plain(optimizer):
-            self._undo = [_replace_step(optimizer, before, after)]
+        if then is None and is_plain(optimizer):
+            self._undo = [replace_step(optimizer, before, after)]
         else:
             self._undo = [
                 optimizer.register_step_pre_hook(torch.compiler.disable(before)).remove,
@@ -51,8 +48,8 @@ class Steps:
     def _around(
         self, optimizer: Optimizer, per_round: int, then: Callable[[], object] | None
     ) -> tuple[Hook, Hook]:
+        """What must happen before each step, and after it."""
         step, self._per_round = Step(self._weights, optimizer, self._x), max(1, per_round)
-
         befores, changers, afters = map(self._acting, ("before_step", "on_gradients", "after_step"))
 
         def on_gradients(loss: Any = None) -> Any:
@@ -100,30 +97,3 @@ class Steps:
     def _shift(self, share: float) -> None:
         if self._correction.shift is not None:
             self._weights.add(self._correction.shift, share)
-
-
-def _is_plain(optimizer: Optimizer) -> bool:
-    """Whether it is one of torch's, with no scheduler or hook on its step. If in doubt, it is not."""
-    kind, attributes = type(optimizer), vars(optimizer)
-    shared = vars(sys.modules[Optimizer.__module__])
-    hooked = any(
-        attributes.get(f"_optimizer_step_{when}_hooks", True)
-        or shared.get(f"_global_optimizer_{when}_hooks", True)
-        for when in ("pre", "post")
-    )
-    wrapped = kind.__module__.startswith("torch.optim.") and hasattr(kind.step, "__wrapped__")
-    return wrapped and not hooked and "step" not in attributes
-
-
-def _replace_step(optimizer: Optimizer, before: Hook, after: Hook) -> Callable[[], object]:
-    """Go around torch's hooks and profiler, which take a tenth of a small model's step. Returns the undo."""
-    bare = vars(type(optimizer).step)["__wrapped__"]
-
-    def step(*args: Any, **options: Any) -> Any:
-        args, options = before(optimizer, args, options) or (args, options)
-        loss = bare(*args, **options)
-        after()
-        return loss
-
-    vars(optimizer)["step"] = MethodType(step, optimizer)
-    return lambda: vars(optimizer).pop("step")
