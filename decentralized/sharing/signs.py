@@ -42,7 +42,7 @@ class SparseSigns:
         return values
 
     def _cut(self, indices: np.ndarray) -> np.ndarray:
-        """Where the indices of each layer that has any begin, and where the last end. Valid until next time."""
+        """Where each layer that has indices begins among them, and their end. The next call reuses it."""
         return self._cuts[: _find_cuts(indices, self._ends, self._cuts)]
 
 

@@ -3,11 +3,13 @@
 With atheris installed: python -m tests.wire.fuzz -max_total_time=60
 """
 
+import gc
 import sys
 import tempfile
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from types import FunctionType
 
 import torch
 
@@ -78,8 +80,12 @@ def decode(data):
 if __name__ == "__main__":
     import atheris
 
-    with atheris.instrument_imports(include=["decentralized"]), tempfile.TemporaryDirectory() as corpus:
+    with tempfile.TemporaryDirectory() as corpus:
         for number, sample in enumerate(samples()):
             Path(corpus, str(number)).write_bytes(sample)
+        # Only now that the loops are compiled: Numba cannot read instrumented code.
+        for function in [each for each in gc.get_objects() if type(each) is FunctionType]:
+            if str(function.__module__).startswith("decentralized."):
+                atheris.instrument_func(function)
         atheris.Setup([*sys.argv, corpus], decode)
         atheris.Fuzz()
