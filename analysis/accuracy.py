@@ -48,7 +48,7 @@ WORKLOADS: dict[str, dict[str, Any]] = {
 # Each entry is a method and a factor on the workload's learning rate.
 TABLE: dict[str, list[tuple[str, float]]] = {workload: [("delta", 1), ("full", 1)] for workload in WORKLOADS}
 TABLE["W1"] += [("full", 2), ("full + drift", 1), ("delta", 0.25), ("full", 0.25)]
-TABLE["IID"] += [("delta", 2), ("full", 2), ("topk", 1)]
+TABLE["IID"] += [("delta", 2), ("full", 2), ("delta", 0.25), ("full", 0.25), ("topk", 1)]
 TABLE["ring"] += [("full + drift", 1)]
 for workload in ("W1", "IID", "ring", "Adam", "CNN"):
     TABLE[workload].insert(1, ("delta, alpha 0.013", 1))
@@ -70,7 +70,7 @@ class Trial(NamedTuple):
         settings = WORKLOADS[self.workload] | METHODS[self.method] | {"network.timeout": 600}
         settings["train.lr"] = self.lr * settings.get("train.lr", RATE)
         if "sharing.gamma" in settings:
-            settings["sharing.gamma"] *= self.gamma
+            settings["sharing.gamma"] = min(1.0, self.gamma * settings["sharing.gamma"])
         return settings
 
 
@@ -103,13 +103,13 @@ def _load() -> dict[str, dict[str, Any]]:
 
 
 def tune(results: Results, method: str) -> Trial:
-    """Doubles the learning rate for as long as that helps, or else halves it. Then the same for γ.
+    """Doubles the learning rate for as long as that helps, or else halves it. Then the same for γ, up to 1.
 
     It does so on the very seed that is shown, which favours the baselines. `delta` is not tuned.
     """
 
     def accuracy(trial: Trial) -> float:
-        found = trial.settings().get("sharing.gamma", 0) <= 1 and results.get(trial)
+        found = trial.gamma * METHODS[method].get("sharing.gamma", 0) < 2 and results.get(trial)
         return (found and found["accuracy"]) or 0
 
     best = Trial("W1", method)

@@ -14,6 +14,16 @@ FAMILIES = {
     "full": ("#30638e", lambda name: name.partition(",")[0] == "full"),
 }
 OTHERS = "#7a7a7a"
+# A label's offset and alignment. PLACES has those that would collide at the usual one.
+ABOVE_LEFT, LEFT, RIGHT = ((-3, 5), "right"), ((-6, -3), "right"), ((6, -3), "left")
+PLACES = {
+    "delta": ((0, 9), "center"),
+    "delta, alpha 0.003": ((4, -10), "left"),
+    "full, 100 steps": ((6, -6), "left"),
+    "choco, sign": LEFT,
+    "choco, threshold": LEFT,
+    "choco, random 10%": LEFT,
+}
 
 
 def draw(points: Mapping[str, tuple[float, float]], path: Path) -> None:
@@ -27,14 +37,15 @@ def draw(points: Mapping[str, tuple[float, float]], path: Path) -> None:
             axes.plot(*zip(*members, strict=True), color=colour, linewidth=1.2, alpha=0.6)
             colours |= dict.fromkeys(filter(belongs, points), colour)
         for name, (size, accuracy) in points.items():
-            default, in_family = name == "delta", colours[name] != OTHERS
+            default = name == "delta"
+            offset, align = PLACES.get(name, ABOVE_LEFT if colours[name] != OTHERS else RIGHT)
             axes.plot(size, 100 * accuracy, "o", color=colours[name], markersize=10 if default else 5)
             axes.annotate(
                 "delta, the default" if default else name.removeprefix("delta, "),
                 (size, 100 * accuracy),
-                xytext=(0, 9) if default else (-3, 5) if in_family else (6, -3),
+                xytext=offset,
                 textcoords="offset points",
-                ha="center" if default else "right" if in_family else "left",
+                ha=align,
                 color=colours[name],
                 fontsize=10 if default else 8,
                 fontweight="bold" if default else "normal",
