@@ -2,8 +2,8 @@
 
 python -m analysis.cpu [NAME]...
 
-A machine's speed drifts by more than the variants differ. So all of them are started, and they take
-turns of two seconds while the others are suspended.
+A machine's speed drifts by more than the variants differ. So each takes turns with the bare loop, two seconds
+at a time, while the other is suspended. A longer pause would set off the nodes' timers in every turn.
 """
 
 import json
@@ -13,7 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -24,7 +24,7 @@ from analysis.harness import ROOT, W1, print_row
 
 NODES = 16
 TURN = 2  # seconds
-TURNS, BLOCKS = 4, 5  # turns of each variant in a block, and blocks, each of which gives one figure
+TURNS, BLOCKS = 4, 3  # turns of each variant in a block, and blocks, each of which gives one figure
 WARM_UP = 10  # rounds
 PATIENCE = 120  # seconds to get that far
 
@@ -102,29 +102,31 @@ def _our_rounds(out: Path) -> int:
     return sum(json.loads(lines[-1])["round"] for lines in logs if lines)
 
 
-def measure(names: list[str]) -> dict[str, list[float]]:
+def measure(*variants: Variant) -> list[list[float]]:
     """Each variant's milliseconds per node and round, in each block."""
-    times: dict[str, list[float]] = {name: [] for name in names}
-    with ExitStack() as stack:
-        variants = {name: stack.enter_context(started(name)) for name in names}
-        for _ in range(BLOCKS):
-            before = {name: variant.reading() for name, variant in variants.items()}
-            for variant in TURNS * [*variants.values()]:
-                variant.run(TURN)
-            for name, variant in variants.items():
-                seconds, rounds = (
-                    now - then for now, then in zip(variant.reading(), before[name], strict=True)
-                )
-                times[name].append(1e3 * seconds / rounds)
+    times: list[list[float]] = [[] for _ in variants]
+    for _ in range(BLOCKS):
+        before = [variant.reading() for variant in variants]
+        for variant in TURNS * variants:
+            variant.run(TURN)
+        for variant, (seconds_then, rounds_then), each in zip(variants, before, times, strict=True):
+            seconds, rounds = variant.reading()
+            each.append(1e3 * (seconds - seconds_then) / (rounds - rounds_then))
     return times
 
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(NAMES):
         raise SystemExit(f"{min(unknown)!r} is none of {NAMES}")
-    times = measure([*dict.fromkeys([BARE, *(sys.argv[1:] or NAMES)])])
-    print_row(["", "CPU ms per node and round", "Over the bare loop", "Range of the blocks"], header=True)
-    for name, each in times.items():
-        ratios = [own / bare for own, bare in zip(each, times[BARE], strict=True)]
-        means = f"{statistics.fmean(each):.1f}", f"{sum(each) / sum(times[BARE]):.2f}x"
-        print_row([name, *means, f"{min(ratios):.2f} to {max(ratios):.2f}"])
+    print_row(
+        ["", "CPU ms per node and round", "The bare loop's", "Ratio", "Range of the blocks"], header=True
+    )
+    with started(BARE) as bare:
+        for name in sys.argv[1:] or NAMES[1:]:
+            with started(name) as variant:
+                own, theirs = measure(variant, bare)
+            ratios = [mine / its for mine, its in zip(own, theirs, strict=True)]
+            means = [f"{statistics.fmean(times):.1f}" for times in (own, theirs)]
+            print_row(
+                [name, *means, f"{sum(own) / sum(theirs):.2f}x", f"{min(ratios):.2f} to {max(ratios):.2f}"]
+            )

@@ -29,9 +29,11 @@ class Correction(Part):
         warmup: NonNegativeInt | None = None  # rounds without the correction
 
         def build(self, context: Context, x: Tensor) -> "Correction":
+            if not self.warmup:
+                return self.part(self, context, x)
             from decentralized.corrections.warmup import WarmUp  # which is a correction itself
 
-            return (WarmUp if self.warmup else self.part)(self, context, x)
+            return WarmUp(self, context, x)
 
     sums_pulls: ClassVar[bool] = False  # so views must be whole, and both ends of a link must agree
     tracks: ClassVar[bool] = False  # z = y − x travels too, whole

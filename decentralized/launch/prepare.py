@@ -21,6 +21,8 @@ def prepare(experiment: Experiment, nodes: Sequence[int]) -> "Job":
         raise InputError(f"{script.path}: no such file")
     gc.disable()  # importing torch makes a million objects and no garbage
     try:
+        import encodings.idna  # noqa: F401, which every node would import to look up an address
+
         import torch
 
         from decentralized.launch.child import Job
@@ -38,6 +40,7 @@ def prepare(experiment: Experiment, nodes: Sequence[int]) -> "Job":
             settings.sharing.check_model(settings.flatten(model), degree)
         return Job(experiment, _threads(len(nodes)), settings, workload)
     finally:
+        gc.freeze()  # or the first collection would walk them all
         gc.enable()
 
 
