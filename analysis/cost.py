@@ -29,7 +29,7 @@ def start() -> None:
     """From before the interpreter starts until the last node begins its first round."""
     first_optimizer = "import time, torch; torch.optim.SGD([torch.zeros(1)], lr=0.1); print(time.time())"
     bare, ours = [], []
-    for _ in range(11):
+    for _ in range(7):
         before = time.time()
         bare.append(float(subprocess.check_output([sys.executable, "-c", first_optimizer])) - before)
         before = time.time()
