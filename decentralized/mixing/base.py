@@ -39,7 +39,7 @@ class Mixing(Part, ABC):
         return weights
 
     def pull(self, own: Tensor, views: Mapping[int, View], weights: Mapping[int, float]) -> Tensor:
-        """Σ_j W_ij (view_j − own), in a new tensor. Neighbours count in id order, so the bits repeat."""
+        """Σ_j W_ij (view_j − own), in a new tensor. Whole views go first, all by id, so the bits repeat."""
         whole = sorted(neighbour for neighbour, view in views.items() if view.indices is None)
         factors, vectors = [weights[n] for n in whole], [views[n].values for n in whole]
         pull = weighted_sum([-sum(factors), *factors], [own, *vectors]) if whole else zeros(own.numel())

@@ -23,7 +23,6 @@ def weighted_sum(weights: Sequence[float], vectors: Sequence[Tensor]) -> Tensor:
 
 
 def zeros(length: int) -> Tensor:
-    """NumPy clears memory without first reading it into the cache."""
     return torch.from_numpy(np.zeros(length, np.float32))
 
 

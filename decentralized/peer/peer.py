@@ -129,7 +129,7 @@ class Peer:
             (weights, distance, size), indices = self._exchange.mix(sent, self._x, y, stopwatch), sent.indices
             self._watch.check(metrics["update_norm"], distance)
             metrics["disagreement"] = distance / (size or 1.0)
-        np.copyto(self._x.numpy(), model.weights.vector.numpy())  # twice as fast as torch, into cold memory
+        np.copyto(self._x.numpy(), model.weights.vector.numpy())
         self.round, self._has_synced = round, True
         metrics |= self._parts.metrics()
         self._skip_missed_rounds()
@@ -214,7 +214,7 @@ class Peer:
 
     def _skip_missed_rounds(self) -> None:
         """A node that was frozen or cut off finds all neighbours far ahead. They must not wait for it."""
-        if self._may_skip and (theirs := self._roster.slowest_round(past=self.round + AHEAD)):
+        if self._may_skip and (theirs := self._roster.slowest_round()) > self.round + AHEAD:
             self._links.report("joined", None, f"went on at round {theirs}, where its neighbours are")
             self.round = theirs - 1
 

@@ -43,15 +43,10 @@ class Roster(Listener):
         """Those of `neighbours` that take part in rounds."""
         return [n for n in neighbours if n in self.standings and self.standings[n].next]
 
-    def slowest_round(self, past: int) -> int | None:
-        """The lowest round that a living neighbour has last sent, if even that is `past` another."""
-        slowest = None
-        for neighbour, standing in self.standings.items():
-            if standing.next and self._links.alive(neighbour):
-                if (last := standing.next - 1) <= past:
-                    return None
-                slowest = min(slowest or last, last)
-        return slowest
+    def slowest_round(self) -> int:
+        """The lowest round that a living neighbour has last sent; 0 if there is none."""
+        living = filter(self._links.alive, self.ready(self._links.neighbours))
+        return min((self.standings[neighbour].next - 1 for neighbour in living), default=0)
 
     def opened(self, neighbour: int) -> None:
         self._greet([neighbour], introduce=True)

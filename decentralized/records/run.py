@@ -46,9 +46,7 @@ class NodeHistory:
     rounds: np.ndarray
     columns: dict[str, np.ndarray]
     events: list[Event] = field(default_factory=list)
-    weights: dict[int, float] = field(
-        default_factory=dict
-    )  # what each neighbour got, as a mean of all rounds
+    weights: dict[int, float] = field(default_factory=dict)  # what each neighbour got, over all rounds
     result: dict[str, Any] = field(default_factory=dict)  # its entry in summary.json
     shared: Callable[[], SharedHistory | None] = lambda: None
 
