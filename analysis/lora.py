@@ -16,6 +16,7 @@ import psutil
 
 from analysis.harness import ROOT, SEEDS, bytes_per_round, percent, print_row, run
 from decentralized.runner.experiment import Experiment
+from decentralized.tasks.task import Placement
 
 LORA = ROOT / "run" / "lora.toml"
 PLAIN_ADAM = {"train.lr": 0.007, "train.eps": 1e-8}  # the file's own settings suit an average of nodes
@@ -48,7 +49,7 @@ def memory() -> None:
 def _whole_model_bytes() -> int:
     """What a node would send in a round as float32 values, with no header at all."""
     experiment = Experiment.read(LORA)
-    task = experiment.tables.prepare(nodes=1, seed=0, local=[0]).task(0, lambda tag, value: {0: value})
+    task = experiment.tables.prepare(Placement.of([0], 1), 0).task(0, lambda tag, value: {0: value})
     pretrained = [p for name, p in task.model.named_parameters() if "default" not in name.split(".")]
     return 4 * sum(p.numel() for p in pretrained) * len(experiment.schedule.neighbours(0))
 

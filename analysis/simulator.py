@@ -21,6 +21,7 @@ import torch
 import decentralized
 from decentralized.records.metrics import read_rows
 from decentralized.runner.experiment import Experiment
+from decentralized.tasks.task import Placement
 
 WARM_UP, BLOCK, BLOCKS = 3, 3, 5  # rounds before the first block, rounds in a block, and blocks
 
@@ -52,7 +53,7 @@ def measure(
     The last are taken by as many models in a plain loop, in turns with the blocks, so both see one machine.
     """
     experiment = Experiment.read(W1, {"graph.nodes": nodes})
-    workload = experiment.tables.prepare(nodes=nodes, seed=0, local=range(nodes))
+    workload = experiment.tables.prepare(Placement.of(range(nodes), nodes), 0)
     plain = [workload.task(node, lambda *_: {}) for node in range(nodes)] if baseline else []
     joined, simulated, alone = [], [], []
 

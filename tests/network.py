@@ -7,6 +7,10 @@ import numpy as np
 import torch
 
 import decentralized
+from decentralized.topology import make_graph
+from decentralized.topology.schedule import OnePeer
+
+ONE_WAY = OnePeer(make_graph("exponential", 4))  # a schedule that changes, and is directed
 
 
 class Notes(decentralized.Callback):

@@ -90,6 +90,7 @@ class Context:
     symmetric: bool = False  # the correction needs W_ij = W_ji
     degree: float = 0  # how many neighbours a node sends to in a round, on average
     protected: bool = False  # nothing may be sent but what the privacy parts have passed
+    is_open: bool = False  # members come and go, so `neighbours`, `size` and `degree` are those of the start
 
 
 class View(NamedTuple):

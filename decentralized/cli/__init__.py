@@ -7,8 +7,8 @@ import sys
 
 import typer
 
-from decentralized.cli import graph, inputs, models, results, run, sweep
-from decentralized.errors import InputError
+from decentralized.cli import graph, inputs, members, models, results, run, sweep
+from decentralized.errors import InputError, NodeError
 from decentralized.usercode import traceback_of
 
 app = typer.Typer(
@@ -25,6 +25,10 @@ app.command()(run.node)
 app.command()(sweep.sweep)
 app.command()(inputs.init)
 app.command()(inputs.keys)
+app.command()(members.status)
+app.command()(members.invite)
+app.command()(members.withdraw)
+app.command()(members.remove)
 app.add_typer(graph.app, name="graph")
 app.add_typer(models.app, name="models")
 app.add_typer(results.plot, name="plot")
@@ -42,9 +46,9 @@ def main() -> None:
     logging.getLogger("decentralized").addHandler(warnings)
     try:
         app(prog_name="decentralized")
-    except InputError as error:
+    except (InputError, NodeError) as error:
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+        sys.exit(2 if isinstance(error, InputError) else 1)
     except Exception as error:
         print(traceback_of(error), end="", file=sys.stderr)
         sys.exit(1)

@@ -46,7 +46,10 @@ def print_summary(summary: dict[str, Any], out: Path, *, script: bool) -> None:
     if summary.get("runaways"):
         lines["runaway"] = f"{_listed(summary['runaways'])}, whose huge updates were left out"
     if summary.get("missing"):
-        lines["missing"] = f"{_listed(summary['missing'])}, on other machines"
+        lines["missing"] = f"{_listed(summary['missing'])}, at other sites"
+    if parts := summary.get("parts"):
+        lines["split"] = " | ".join(map(_listed, parts[:6])) + " | ..." * (len(parts) > 6)
+        lines["split"] += ": these parts lost each other, and did not end with one model"
     lines["folder"] = str(out)
     if finished and (picture := _draw(out)):
         lines["plot"] = str(picture)

@@ -3,20 +3,24 @@
 import functools
 import inspect
 import itertools
+import math
 import os
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 _PORT = "Of a machine's first node; by default 29600 with --hosts, else any."
 _ENGINE = (
     "local: a process for each node. simulate: all in this one, on a virtual clock. "
     "ray: on the cluster at RAY_ADDRESS."
 )
+_WAIT_FOR = "Nodes to wait for before the first round, this site's included; by default one more than those."
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
 class StartMethod(StrEnum):
@@ -35,6 +39,14 @@ def at_home(path: str | Path) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib raises for a name like ~plot.png)
 
 
+def duration(text: str) -> float:
+    if text.strip().lower() == "never":
+        return math.inf
+    if not (found := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([smhd])", text.strip().lower())):
+        raise BadParameter("should be a time such as 30m, 12h or 7d, or never")
+    return float(found[1]) * _UNITS[found[2]]
+
+
 def output(metavar: str, help: str) -> Any:
     """The option -o, which is the same in every command."""
     return Option("--out", "--output", "-o", metavar=metavar, help=help, parser=at_home)
@@ -46,6 +58,9 @@ def new_folder(name: str) -> Path:
 
 
 ExperimentFile = Annotated[Path | None, Argument(metavar="[EXPERIMENT.toml]", help="Without one, the demo.")]
+Expires = Annotated[
+    float | None, Option(metavar="TIME", parser=duration, help="How long a new invite holds; by default 7d.")
+]
 
 
 @dataclass(frozen=True)
@@ -53,7 +68,14 @@ class ExperimentFlags:
     """What is run, and into which folder. Each field is a flag."""
 
     nodes: Annotated[
-        int | None, Option("--nodes", "-n", min=1, metavar="N", help="How many, on all machines.")
+        int | None,
+        Option(
+            "--nodes",
+            "-n",
+            min=1,
+            metavar="N",
+            help="How many, on all machines. With an invite, at this site.",
+        ),
     ] = None
     graph: Annotated[
         str | None, Option(metavar="FILE|SPEC", help="A graph file, or a SPEC such as ring or regular:4.")
@@ -103,6 +125,18 @@ class RunFlags(ExperimentFlags):
     insecure: Annotated[
         bool, Option("--insecure", help="Plain text: no encryption, and anyone may connect.")
     ] = False
+    listen: Annotated[
+        str | None,
+        Option(metavar="HOST:PORT", help="Where other sites reach this one, with --invite or --join."),
+    ] = None
+    invite: Annotated[
+        Path | None, Option(metavar="FILE", parser=at_home, help="Found a network, and write its invite.")
+    ] = None
+    join: Annotated[
+        Path | None, Option(metavar="FILE", parser=at_home, help="Join the network of this invite.")
+    ] = None
+    wait_for: Annotated[int | None, Option(min=1, max=4096, metavar="N", help=_WAIT_FOR)] = None
+    expires: Expires = None
     engine: Annotated[EngineName, Option(help=_ENGINE)] = EngineName.local
     start_method: Annotated[StartMethod | None, Option(help="By default fork, where that is safe.")] = None
 

@@ -1,5 +1,6 @@
 """`decentralized run`, `launch` and `node`: from flags to a finished run."""
 
+import os
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -48,7 +49,9 @@ def launch(
     _start(flags, None, flags.out or new_folder(script.stem), own_loop)
 
 
-@with_flags(without=["machine_id", "engine", "start_method"])
+@with_flags(
+    without=["machine_id", "engine", "start_method", "listen", "invite", "join", "wait_for", "expires"]
+)
 def node(
     flags: RunFlags,
     node_id: Annotated[
@@ -83,6 +86,44 @@ def _locate(flags: RunFlags, file: Path | None, name: str = "") -> tuple[Path | 
     return file, flags.out
 
 
+def _invited(
+    flags: RunFlags, file: Path | None, out: Path, overrides: dict[str, Any]
+) -> dict[str, Any] | None:
+    """For a site of an open network, the tables that its invite brings."""
+    from decentralized.records.folder import RunFolder
+    from decentralized.runner.invitation import to_take
+    from decentralized.runner.open_site import Charter
+    from decentralized.transport.invites import Invite
+
+    returns = flags.resume and Charter.file(RunFolder(out)).exists()
+    if not (flags.invite or flags.join or returns):
+        if flags.listen or flags.wait_for or flags.expires is not None:
+            raise InputError("--listen, --wait-for and --expires go with --invite FILE, or with --join FILE")
+        return None
+    fixed = {"--hosts": flags.hosts, "--machine-id": flags.machine_id is not None, "--port": flags.port}
+    fixed |= {"--insecure": flags.insecure, "--engine": flags.engine != EngineName.local}
+    fixed |= {"--keys": flags.keys and not os.environ.get("DECENTRALIZED_KEYS")}
+    fixed |= {"--graph": any(key.lower().startswith("graph.") and key != "graph.nodes" for key in overrides)}
+    for flag in filter(fixed.get, fixed):
+        raise InputError(
+            f"{flag} is not for sites with an invite: they find each other and make their own keys"
+        )
+    if flags.invite and flags.join:
+        raise InputError("give --invite at the first site, and --join at the others")
+    if flags.invite and not (flags.listen or returns):
+        raise InputError("--invite needs --listen HOST:PORT, at which the other sites reach this one")
+    if not (flags.join or returns):
+        return {}
+    invite = Charter.load(RunFolder(out)).invite if returns else Invite.read(flags.join or Path())
+    is_script = "script.path" in overrides
+    for key in () if file or is_script else invite.own_keys:
+        if key not in map(str.lower, overrides):
+            way = "Use `decentralized launch`" if key == "script.path" else "Name an experiment file"
+            way += f", or pass --set {key:.60}=..." * (key not in ("task", "script.path"))
+            raise InputError(f"{flags.join}: this network's {key!r:.60} is not in its invite. {way}")
+    return to_take(invite.tables, has_file=file is not None, is_script=is_script)
+
+
 def _start(
     flags: RunFlags, file: Path | None, out: Path, settings: dict[str, Any], node_id: int | None = None
 ) -> NoReturn:
@@ -90,7 +131,8 @@ def _start(
     from decentralized.records.summary import EXIT_CODES
     from decentralized.runner.experiment import Experiment
 
-    experiment = Experiment.read(file, flags.overrides() | settings)
+    overrides = flags.overrides() | settings
+    experiment = Experiment.read(file, overrides, _invited(flags, file, out, overrides))
     experiment = experiment.resuming(out / "experiment.toml") if flags.resume else experiment
     if flags.engine == EngineName.ray:
         from decentralized.runner.ray_engine import launch

@@ -1,11 +1,8 @@
 """Checkpoints that all nodes have in common, and the versions of the peer's state in them."""
 
 from collections.abc import Mapping
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
-
-import networkx as nx
 
 from decentralized.algorithms.safeguards import Damping, RunawayGuard
 from decentralized.errors import InputError, NodeError
@@ -21,7 +18,7 @@ class CommonCheckpoints:
     def __init__(self, folder: Path, every: int, schedule: Schedule) -> None:
         self.latest = 0  # the round of the last one, or that at which the node started
         self._files, self._every = Checkpoints(folder), every
-        self._keep = 2 + -(-_greatest_lead(schedule) // every) if every else 2
+        self._keep = 2 + -(-schedule.diameter // every) if every else 2  # a hop lets a node lead by a round
 
     def offer(self) -> tuple[list[int], int]:
         """The rounds that the node can start from, and the earliest that a crash would explain."""
@@ -76,12 +73,3 @@ def upgraded(state: Mapping[str, Any]) -> Mapping[str, Any]:
     if state.get("format") != FORMAT:
         raise InputError(f"a peer's state has format 1 to {FORMAT}, and this has {state.get('format')!r}")
     return state
-
-
-@lru_cache(2)  # simulated nodes share their schedule
-def _greatest_lead(schedule: Schedule) -> int:
-    """A node can be as many rounds ahead of another as it is hops away. This is at most twice too high."""
-    if schedule.changes:
-        return schedule.size
-    firsts = [min(part) for part in nx.connected_components(schedule.graph)]
-    return 2 * (sum(1 for _ in nx.bfs_layers(schedule.graph, firsts)) - 1)

@@ -37,10 +37,10 @@ class CommonExchange(Exchange):
         super().__init__(model, x, hooks, connection)
         assert isinstance(hooks.sharing, Broadcast)
         self._sharing, self._rounds, self._node = hooks.sharing, self._machine.common, connection.config.node
-        self._size = connection.config.schedule.size
+        self._schedule = connection.config.schedule
         self._buffers = model.buffers.read().clone()
         self._saved: Any = None  # the history that goes with a loaded state
-        self._peers = deque([self._size], maxlen=self._rounds.depth)  # how many trained, in the last rounds
+        self._peers = deque([hooks.sharing.context.size], self._rounds.depth)  # how many trained, of late
         self._idle_nodes: set[int] = set()
         self._heard: dict[int, float] = {}  # since the last round, with the weights that they gave themselves
         self._skews: dict[int, int] = {}  # likewise, in 255ths
@@ -49,12 +49,9 @@ class CommonExchange(Exchange):
         self._digests: list[bytes] = []  # of the model's parts, while it stands still
 
     def start(self, round: int) -> None:
-        largest = self._sharing.largest + 4 * len(self._buffers) + _HEAD
-        self._rounds.relay.largest, links = largest, self._machine.links
+        self._rounds.relay.largest = self._sharing.largest + 4 * len(self._buffers) + _HEAD
         history = self._rounds.read_history(self._saved) if self._saved else self._new_history(0, 0)
-        rest = self.model.nbytes + 4 * len(self._buffers)
-        logs = (self._rounds.depth + AHEAD) * self._size * (largest + _HEAD)
-        self.connection.driver.reserve(links.allow(8 * len(self.x) + rest + logs, queued=AHEAD))
+        self._make_room()
         self._rounds.start(history, self.late)
 
     def act(self, action: Request) -> None:
@@ -126,6 +123,13 @@ class CommonExchange(Exchange):
         self._peers, self._idle_nodes = deque(peers, self._rounds.depth), set(idle)
         self._buffers, self._digests = buffers.to("cpu", copy=True), []
 
+    def _make_room(self) -> None:
+        """For the longest message, which is the common model with its history."""
+        update, nodes = self._rounds.relay.largest + 2 * _HEAD, len(self._schedule.graph)
+        logs = (self._rounds.depth + AHEAD) * nodes * update
+        size = 8 * len(self.x) + self.model.nbytes + 4 * len(self._buffers) + logs
+        self.connection.driver.reserve(self._machine.links.allow(size, queued=AHEAD))
+
     def _replaced(self) -> None:
         self._rounds.adopt(
             self._new_history(self._rounds.history.base.generation + 1, self._machine.membership.next)
@@ -141,6 +145,9 @@ class CommonExchange(Exchange):
     def _send(self, round: int, y: Tensor, change: Tensor, size: float | None) -> None:
         """Nodes that have just gone still count: they may only be cut off, and their updates come late."""
         sharing, peers = self._sharing, max(self._peers)
+        if self._schedule.is_open:
+            sharing.resize(peers, self._schedule.part(self._node))
+            self._make_room()
         weight, counts = self.hooks.damping.weight / peers, bool(size and size > 0) and not self._was_replaced
         sharing.weight, sharing.present = weight * counts, self.hooks.damping.weight * self._peers[-1] / peers
         if not weight:
@@ -176,7 +183,9 @@ class CommonExchange(Exchange):
         if self._was_replaced:
             pull, self._was_replaced = pull.zero_(), False
         finished = len(rounds.routes.via.keys() - there)
-        gone = (finished + len(there & self._idle_nodes) * (not self.hooks.participation)) / self._size
+        gone = (finished + len(there & self._idle_nodes) * (not self.hooks.participation)) / (
+            self._schedule.size
+        )
         mixed = self._sharing.settle(self.x, pull, self.model.weights.vector)
         gone = 1.0 if gone and training <= {self._node} else gone
         lone = {*heard, *others} - self._idle_nodes <= {self._node}

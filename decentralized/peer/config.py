@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from decentralized.peer.progress import ProgressTable
+from decentralized.protocol.actions import Contact
 from decentralized.protocol.machine import Driver
+from decentralized.protocol.roster import Enrolment, Roster
 from decentralized.protocol.settings import NetworkSettings
 from decentralized.records.folder import NodeFolder
 from decentralized.topology import Schedule
 from decentralized.transport.emulation import EmulatedTransport
 from decentralized.transport.hosts import Address
-from decentralized.transport.keys import Keyring
+from decentralized.transport.keys import KeyGate, Keyring
 from decentralized.transport.sockets import ZmqTransport
 from decentralized.transport.transport import SocketDriver, Transport
 
@@ -28,7 +30,7 @@ class Host(Protocol):
     def stepped(self, steps: int) -> None:
         """The node has taken these steps. On a virtual clock, that is what makes time pass."""
 
-    def open(self, settings: NetworkSettings) -> Driver:
+    def open(self, settings: NetworkSettings, roster: Roster | None) -> Driver:
         """Listen, and dial the neighbours. It waits for none of them."""
 
 
@@ -40,6 +42,14 @@ class NodeConfig:
     folder: NodeFolder | None
     progress: ProgressTable
     host: Host
+    enrolment: Enrolment | None = None
+
+    @property
+    def place(self) -> tuple[int, int]:
+        """Its `rank()` and `size()`, by which it finds its share of the data."""
+        if self.enrolment:  # each site has data of its own, for its own nodes
+            return self.progress.nodes.index(self.node), len(self.progress)
+        return self.node, self.schedule.size
 
 
 @dataclass
@@ -47,7 +57,9 @@ class SocketHost:
     node: int
     schedule: Schedule
     seed: int
-    addresses: Mapping[int, Address]  # of the node and its neighbours, at least
+    addresses: Mapping[
+        int, Address
+    ]  # of the node and its neighbours; in an open network, of this site's listener
     keys: Keyring | None  # None is plain text
     ended: Callable[[int], bool]
     started_at: float  # of the run, on the wall clock
@@ -64,12 +76,19 @@ class SocketHost:
     def stepped(self, steps: int) -> None:
         """They have taken their time already."""
 
-    def open(self, settings: NetworkSettings) -> Driver:
-        transport: Transport | None = None
-        if theirs := {n: self.addresses[n] for n in self.schedule.neighbours(self.node)}:
-            transport = ZmqTransport(
-                self.node, self.addresses[self.node], theirs, self.keys, settings.timeout
+    def open(self, settings: NetworkSettings, roster: Roster | None) -> Driver:
+        own, keys, neighbours = self.addresses.get(self.node), self.keys, self.schedule.neighbours(self.node)
+        if roster:
+            roster.shortcuts = {node: address.nearby()[:2] for node, address in self.addresses.items()}
+            transport: Transport = ZmqTransport(own, roster.signer.curve_secret, roster, settings.timeout)
+        elif neighbours:
+            gate = KeyGate(self.node, neighbours, keys)
+            transport = ZmqTransport(own, keys.secret if keys else None, gate, settings.timeout)
+            transport.dial(
+                {n: Contact(*self.addresses[n][:2], keys.public[n] if keys else None) for n in neighbours}
             )
-            if settings.emulated:
-                transport = EmulatedTransport(transport, settings, self.seed * self.schedule.size + self.node)
+        else:
+            return SocketDriver(None, self.now, self.ended)
+        if settings.emulated:
+            transport = EmulatedTransport(transport, settings, self.seed * self.schedule.size + self.node)
         return SocketDriver(transport, self.now, self.ended)

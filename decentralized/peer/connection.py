@@ -1,23 +1,39 @@
 """A node's protocol with its driver. This is the one place where a node waits for the network."""
 
+import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import wraps
 from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import msgpack
 
 from decentralized.errors import HandshakeError, InputError, NodeError
 from decentralized.peer.config import NodeConfig
 from decentralized.peer.recorder import Recorder
+from decentralized.peer.status import StatusFile
 from decentralized.protocol.actions import Event, Procedure, Request
-from decentralized.protocol.broadcast import LARGEST_VALUE, by_node
+from decentralized.protocol.broadcast import LARGEST_VALUE
 from decentralized.protocol.machine import StateMachine
 from decentralized.protocol.message import Message
 from decentralized.protocol.settings import NetworkSettings
+from decentralized.records.gathered import read_gathered
 
 T = TypeVar("T")
+P = ParamSpec("P")
 Act = Callable[[Request], None]
+
+
+def exclusive(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[Any, P], T]:
+    """For every method by which the user's code reaches the protocol: it holds its object's `lock`."""
+
+    @wraps(method)
+    def locked(self: Any, /, *args: P.args, **options: P.kwargs) -> T:
+        with self.lock:
+            return method(self, *args, **options)
+
+    return locked
 
 
 class Connection:
@@ -25,28 +41,58 @@ class Connection:
 
     def __init__(self, config: NodeConfig, settings: NetworkSettings, recorder: Recorder) -> None:
         self.config, self.settings, self.recorder = config, settings, recorder
-        self.driver = config.host.open(settings)
+        self.lock = threading.RLock()  # while it is free, the driver may run the protocol in the background
+        roster = config.enrolment and config.enrolment.roster
+        self.driver = config.host.open(settings, roster)
         self.machine = StateMachine(
-            config.node, config.schedule, settings, config.host.now(), self.driver.stream
+            config.node, config.schedule, settings, config.host.now(), self.driver.stream, roster
         )
-        self._gathered: set[str] = set()
+        self.driver.attend(self.machine, self.lock, StatusFile(config, self.machine, self.driver).refresh)
 
+    @exclusive
     def all_gather(self, name: str, value: Any) -> dict[int, Any]:
         """Every node's `value`, by id. All must call it before `join`, with the same names in turn.
 
-        A value is made of numbers, text, bytes, lists and dicts with text keys. Nodes that never started are
-        missing. The others' values come from the network, so check them.
+        A value is made of numbers, text, bytes, lists and dicts with text keys. All nodes get the same
+        answer: one that comes late gets that of the first ones, without its own value. The others' values
+        come from the network, so check them.
         """
-        if self.machine.membership.identity or name in self._gathered:
+        agreements, folder = self.machine.agreements, self.config.folder
+        if self.machine.membership.identity or name[:100] in agreements.settled:
             raise InputError(f"all_gather({name!r}): call it before join, and once for each name")
         try:
-            if len(packed := msgpack.packb(value)) > LARGEST_VALUE:
+            if len(packed := msgpack.packb([True, value])) > LARGEST_VALUE:
                 raise ValueError(f"it takes more than {LARGEST_VALUE:,} bytes")
             msgpack.unpackb(packed)  # the keys of a dict must be text
         except (TypeError, ValueError, OverflowError) as error:
             raise InputError(f"all_gather({name!r}): cannot send this value: {error}") from None
-        self._gathered.add(name)
-        return by_node(self.wait(self.machine.broadcast.all_gather(f"user {name:.100}", value)))
+        self.await_members()
+        earlier = read_gathered(folder).get(name[:100]) if folder else None
+        return self.wait(agreements.agree(name[:100], value, earlier))
+
+    def await_members(self) -> None:
+        """In an open network, until as many are there as this node was told to wait for."""
+        if not ((overlay := self.machine.overlay) and (enrolment := self.config.enrolment)):
+            return
+        node, settings = self.config.node, self.settings
+        is_calling = not (overlay.roster.notices[node].host or self.machine.links.neighbours)
+        while not self.wait(
+            overlay.await_members(
+                enrolment.wait_for, settings.time_to_start if is_calling else settings.patience
+            )
+        ):
+            if self.machine.links.hurried:
+                raise KeyboardInterrupt
+            if not (is_calling and self.machine.links.neighbours):
+                raise NodeError(
+                    f"only {self.config.schedule.size} of {enrolment.wait_for} nodes came{self.causes()}"
+                )
+            is_calling = False
+
+    def causes(self) -> str:
+        """Of the connections that fail, to end a sentence."""
+        troubles = list(self.driver.troubles().items())[:3]
+        return "".join(f". Node {node}: {trouble}" for node, trouble in troubles)
 
     def begin_round(self, round: int, message: Message | Callable[[int], Message]) -> None:
         self.machine.begin_round(self.config.host.now(), round, message)
@@ -60,22 +106,28 @@ class Connection:
         """Run one of the protocol's procedures to its end. `act` does what it asks of the peer meanwhile."""
         machine = self.machine
         machine.start(procedure)
-        while machine.procedure:
-            self.driver.drive(machine)
-            while machine.actions:
-                if isinstance(action := machine.actions.popleft(), Event):
-                    self.recorder.event(*action)
-                elif act:
-                    act(action)
+        try:
+            while machine.procedure:
+                self.driver.drive(machine)
+                while machine.actions:
+                    if isinstance(action := machine.actions.popleft(), Event):
+                        self.recorder.event(*action)
+                    elif act:
+                        act(action)
+        finally:
+            machine.procedure = None
         if machine.outbox:
             self.driver.flush(machine)
         return machine.result
 
+    @exclusive
     def close(self, error: BaseException | None = None) -> None:
         """Leave, once the neighbours have what they were sent."""
         links = self.machine.links
         if links.leaving:
             return
+        if self.machine.overlay:
+            self.machine.overlay.leave()
         links.leaving, interrupted = True, isinstance(error, KeyboardInterrupt)
         links.hurried |= interrupted
         # Only our own messages are known to hold none of the user's data.

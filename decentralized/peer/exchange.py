@@ -18,7 +18,7 @@ from decentralized.algorithms.flat import FlatModel, raw_bytes
 from decentralized.algorithms.safeguards import WITHHELD
 from decentralized.errors import NodeError
 from decentralized.peer import health
-from decentralized.peer.connection import Connection
+from decentralized.peer.connection import Connection, exclusive
 from decentralized.peer.hooks import HookList
 from decentralized.protocol.actions import Procedure, Request, Wanted
 from decentralized.protocol.transfer import MODEL
@@ -35,7 +35,8 @@ class Exchange(ABC):
     def __init__(self, model: FlatModel, x: Tensor, hooks: HookList, connection: Connection) -> None:
         self.model, self.x, self.hooks, self.connection = model, x, hooks, connection
         self._machine, self._lap = connection.machine, connection.recorder.lap
-        self.alone = hooks.sharing.silent or not self._machine.links.neighbours
+        self.lock = connection.lock
+        self.alone = hooks.sharing.silent or not (self._machine.overlay or self._machine.links.neighbours)
         self._protected = hooks.sharing.context.protected
         self.late = False  # its script began after the others had trained
         self.is_new = False  # it has taken a model that the others have trained, and has had no round since
@@ -99,6 +100,7 @@ class Exchange(ABC):
         self.hooks.sharing.restart(self.x)
         self._admit()
 
+    @exclusive
     def replace(self, together: bool = False) -> None:
         """The user has set the weights, or all nodes have `together`."""
         if self.alone or not self.hooks.sharing.guarded:

@@ -150,14 +150,12 @@ def join(
     schedule = node.config.schedule if node else unlaunched.make_schedule(graph, seed or 0, size())
     folder = node.config.folder if node else RunFolder(Path(out).expanduser()).node(rank()) if out else None
     settings = PeerSettings.parse(
-        changing_graph=schedule.changes,
-        directed_graph=schedule.directed,
-        nodes=schedule.size,
+        schedule=schedule,
         earlier=earlier_method(state, folder.checkpoints if kept and folder else None),
         private=_as_patterns(private),
         **tables,
     )
-    settings.check_run(schedule.size, rounds)
+    settings.check_run(schedule.most, rounds)
     local = Local.given(samples, class_counts, loss, audit)
     if validate:
         local = replace(local, validation_loss=lambda: validate().get("loss"))

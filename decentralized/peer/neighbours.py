@@ -232,7 +232,7 @@ class NeighbourExchange(Exchange):
         return theirs == self._generation
 
     def _decode(self, neighbour: int, message: Message) -> Heard:
-        degree, nodes = message.get("degree", int), self.connection.config.schedule.size
+        degree, nodes = message.get("degree", int), self.connection.config.schedule.most
         if degree >= nodes:
             raise WireError(f"a degree of {degree} among {nodes} nodes")
         skew = min(255, message.get("skew", int)) if "skew" in message.fields else 0

@@ -6,7 +6,8 @@ from types import TracebackType
 from typing import Any, Self
 
 from decentralized.errors import Finished, NodeError
-from decentralized.peer import pooling
+from decentralized.peer import pooling, reach
+from decentralized.peer.connection import exclusive
 from decentralized.peer.consolidation.outcome import Outcome, Score
 from decentralized.peer.loop import Loop
 from decentralized.peer.recorder import as_numbers
@@ -16,7 +17,7 @@ from decentralized.protocol.actions import Event
 
 
 class Peer(Resumable):
-    """`rank` is its id, `size` the number of nodes, and `folder` its own in the run folder, if any.
+    """`rank` is its id, and `folder` its own in the run folder, if any.
 
     `round` counts the rounds behind it, which for a late node include those that it skipped, and
     `metrics` is what the last one logged.
@@ -59,6 +60,7 @@ class Peer(Resumable):
         account = getattr(self._hooks.privacy.get("noise"), "account", None)
         return account.epsilon() if account else None
 
+    @exclusive
     def sync(self, metrics: Mapping[str, Any] | None = None) -> None:
         """Run one round: share what the steps since the last one changed, and mix in the neighbours.
 
@@ -101,6 +103,7 @@ class Peer(Resumable):
         self._steps.begin_round()
         self._recorder.lap("between")
 
+    @exclusive
     def average(self, samples: float = 1, **metrics: Any) -> dict[str, float]:
         """The mean of each metric over all nodes, weighted by `samples`, and the same at each.
 
@@ -112,6 +115,7 @@ class Peer(Resumable):
         self.log({f"pooled_{name}": mean for name, mean in means.items()})
         return means
 
+    @exclusive
     def finish(self) -> None:
         """Take no more steps. With a common model, wait for all nodes, and take the one that they end with.
 
@@ -124,6 +128,7 @@ class Peer(Resumable):
         """Put numbers into this round's metrics. The last `accuracy` goes into the summary too."""
         self._recorder.log(as_numbers({**(metrics or {}), **more}, "peer.log"))
 
+    @exclusive
     def consolidate(
         self,
         samples: int = 1,
@@ -158,6 +163,7 @@ class Peer(Resumable):
         self._steps.begin_round()
         return outcome
 
+    @exclusive
     def close(self, error: BaseException | None = None) -> None:
         """Leave the network and, unless there was an `error`, save the model. `with` does this for you."""
         if self._closed:
@@ -170,9 +176,11 @@ class Peer(Resumable):
             raise
         self._closed, recorder, privacy = True, self._recorder, self._settings.privacy
         self._steps.stop()
+        apart = reach.apart(self._connection) if error is None else {}
         self._connection.close(error)
-        recorder.result |= {"runaways": sorted(self._exchange.runaways)} if self._exchange.runaways else {}
-        recorder.result |= {"bytes_sent": self.bytes_sent, "missing": self._links.missing()}
+        runaways = {"runaways": sorted(self._exchange.runaways)} if self._exchange.runaways else {}
+        recorder.result |= {"bytes_sent": self.bytes_sent}
+        recorder.note_faults(apart | runaways)
         recorder.result |= self._outcome.summary() if self._outcome else {}
         if privacy and privacy.noisy:
             recorder.result |= {"epsilon": self.epsilon, "delta": privacy.delta}
@@ -211,6 +219,7 @@ class Peer(Resumable):
                 self._begin(self.round + 1)
         self._concluded = True
         self._exchange.conclude(closing)
+        reach.require_others(self._connection)
         self._steps.begin_round()
 
     def _line_up(self, round: int) -> None:

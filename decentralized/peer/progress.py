@@ -25,6 +25,7 @@ class ProgressTable:
     """It has no lock that a killed process could take along."""
 
     def __init__(self, nodes: Sequence[int]) -> None:
+        self.nodes = list(nodes)
         self._slots = {node: slot for slot, node in enumerate(nodes)}
         self._rows = RawArray(Progress, len(nodes))
         self._stop = RawValue(c_int64, 0)
@@ -33,6 +34,12 @@ class ProgressTable:
 
     def __getitem__(self, node: int) -> Progress:
         return self._rows[self._slots[node]]
+
+    def __contains__(self, node: object) -> bool:
+        return node in self._slots
+
+    def __len__(self) -> int:
+        return len(self._slots)
 
     def rows(self) -> list[Progress]:
         return list(self._rows)

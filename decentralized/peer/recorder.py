@@ -44,6 +44,7 @@ class Recorder:
         self._shared: SharedLog | None = None
         self._early: deque[dict[str, Any]] | None = deque(maxlen=256)  # until `open`
         self._scores: dict[str, float] = {}
+        self._has_trained = False
 
     @property
     def had_rounds(self) -> bool:
@@ -81,6 +82,9 @@ class Recorder:
         metrics |= {f"seconds_{phase}": round(spent, 6) for phase, spent in self._laps.items()}
         self._laps = {}
         self._write(metrics)
+        if not self._has_trained and self._folder:
+            self._folder.faults.unlink(missing_ok=True)
+        self._has_trained = True
         if self._shared:
             self._shared.record(number, *(None if t is None else t.numpy() for t in (indices, accumulator)))
 
@@ -95,6 +99,15 @@ class Recorder:
         level = logging.INFO if kind in _CALM else logging.WARNING
         logger.log(level, "node %d: %s%s%s", self._node, who, kind, f": {detail}" if detail else "")
         self._write({"event": kind, "neighbour": neighbour, "detail": detail})
+
+    def note_faults(self, faults: Mapping[str, Any]) -> None:
+        """What makes the run degraded. It holds until the node trains again, so that no resume hides it."""
+        if folder := self._folder:
+            with suppress(InputError):
+                faults = {**faults, **read_versioned(folder.faults)}
+            with suppress(OSError):
+                write_versioned(folder.faults, dict(faults)) if faults else None
+        self.result |= faults
 
     def state_dict(self) -> dict[str, Any]:
         shared = self._shared.state_dict() if self._shared else None

@@ -11,7 +11,7 @@ from decentralized.peer import start
 from decentralized.peer.callback import Callback, by_name
 from decentralized.peer.checkpoints import FORMAT, CommonCheckpoints, upgraded
 from decentralized.peer.common import CommonExchange
-from decentralized.peer.connection import Connection
+from decentralized.peer.connection import Connection, exclusive
 from decentralized.peer.consolidation.outcome import Outcome, genesis_of
 from decentralized.peer.exchange import Exchange
 from decentralized.peer.hooks import HookList
@@ -20,6 +20,7 @@ from decentralized.peer.neighbours import NeighbourExchange
 from decentralized.peer.settings import PeerSettings
 from decentralized.peer.steps import Steps
 from decentralized.protocol.membership import differences
+from decentralized.records.gathered import write_gathered
 
 
 class Resumable:
@@ -35,7 +36,7 @@ class Resumable:
         state: Mapping[str, Any] | None,
     ) -> None:
         config, self._recorder = connection.config, connection.recorder
-        self.rank, self.size, self.round = config.node, config.schedule.size, 0
+        self.rank, self.round, self.lock = config.node, 0, connection.lock
         self.folder = config.folder.path if config.folder else None
         self.metrics: dict[str, Any] = {}
         self._loop, self._settings, self._checkpoints = loop, settings, checkpoints
@@ -46,27 +47,38 @@ class Resumable:
         self._genesis: str | None = None  # the SHA-256 of the first model, unless this node came late
         self._outcome: Outcome | None = None
 
-        model = settings.flatten(loop.model)
-        x, neighbours = model.weights.read().clone(), config.schedule.neighbours(self.rank)
+        model, schedule = settings.flatten(loop.model), config.schedule
+        x = model.weights.read().clone()
+        with self.lock:
+            connection.await_members()
+            neighbours, size, degree = schedule.neighbours(self.rank), schedule.size, schedule.mean_degree
         context = Context(
             self.rank,
             neighbours,
             config.seed,
             model.weights.segments,
             loop.rounds,
-            self.size,
+            size,
             loop.local,
             model,
             settings.symmetric,
-            config.schedule.mean_degree,
+            degree,
             bool(settings.privacy and settings.privacy.protects),
+            schedule.is_open,
         )
         self._hooks = HookList(settings, context, x, callbacks)
-        kind = CommonExchange if self._hooks.sharing.common and neighbours else NeighbourExchange
+        is_common = self._hooks.sharing.common and (neighbours or schedule.is_open)
+        kind = CommonExchange if is_common else NeighbourExchange
         self._exchange: Exchange = kind(model, x, self._hooks, connection)
         self._steps = Steps(model.weights, x, self._hooks, loop, self._exchange.replace)
         self._identity = start.identify(model, settings, config.schedule)
         self._start(state)
+
+    @property
+    @exclusive
+    def size(self) -> int:
+        """The number of nodes. In an open network, of those that can be reached now."""
+        return self._connection.config.schedule.size
 
     @property
     def done(self) -> bool:
@@ -75,6 +87,7 @@ class Resumable:
         stops = self._deserted or any(callback.stops for callback in self._callbacks.values())
         return stops or bool(rounds and self.round >= rounds)
 
+    @exclusive
     def checkpoint(self) -> None:
         """Write a checkpoint if one is due. Call it wherever the loop could go on from its `stateful`.
 
@@ -95,6 +108,7 @@ class Resumable:
         if not self._steps.taken:
             self._recorder.lap("between")
 
+    @exclusive
     def state_dict(self) -> dict[str, Any]:
         """A copy of all that the gossip needs to go on from here, fit for `torch.save`."""
         return {
@@ -108,6 +122,7 @@ class Resumable:
             **self._exchange.state_dict(),
         }
 
+    @exclusive
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved state, before the first round. It sets the model's shared tensors too."""
         if self._has_synced and not self._exchange.alone:
@@ -120,11 +135,13 @@ class Resumable:
         self._connection.machine.membership.announce(self.round + 1)
         self._get_ready()
 
+    @exclusive
     def snapshot(self) -> dict[str, Any]:
         """A copy of the model, the optimizer and the algorithms' state, for `rewind`."""
         own = {"format": FORMAT, "round": self.round, **self._exchange.state_dict()}
         return copy.deepcopy(self._loop.trained()) | {"peer": own}
 
+    @exclusive
     def rewind(self, snapshot: Mapping[str, Any]) -> None:
         """Go back to a snapshot. The round and the position in the data stay, so the way on is a new one."""
         self._exchange.load_state_dict(upgraded(snapshot["peer"]))
@@ -134,6 +151,7 @@ class Resumable:
         self._exchange.rewound()
         self._steps.begin_round()
 
+    @exclusive
     def _start(self, state: Mapping[str, Any] | None) -> None:
         exchange, event, saved = self._exchange, self._recorder.event, None
         if state is not None:
@@ -153,6 +171,8 @@ class Resumable:
         if self.round == 0:
             self._genesis = genesis_of(self._loop.model)
         self._get_ready(saved and saved["records"])
+        if folder := self._connection.config.folder:
+            write_gathered(folder, self._connection.machine.agreements.settled)
         self._recorder.row.checkpoints = self._checkpoints is not None
 
     def _get_ready(self, records: Mapping[str, Any] | None = None) -> None:

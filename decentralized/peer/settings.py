@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+import networkx as nx
 from torch import nn
 
 from decentralized.algorithms import corrections, mixing, sharing
@@ -13,9 +14,11 @@ from decentralized.algorithms.privacy.settings import PrivacySettings
 from decentralized.errors import InputError
 from decentralized.peer.tables import ValidationSettings
 from decentralized.protocol.settings import NetworkSettings
+from decentralized.topology import Schedule, Static
 
 REGISTRIES = (sharing.REGISTRY, mixing.REGISTRY, corrections.REGISTRY)
 MOST_BY_DEFAULT = 128  # nodes under `broadcast`, whose work in a round grows with their number
+_FIXED = "needs a fixed set of nodes, as a hosts file gives, and no invite"
 _ONE_WAY_KAPPA = 0.1  # at 0.5, 32 nodes diverge; at 0.2, a thousand are on the edge
 
 
@@ -30,14 +33,13 @@ class PeerSettings:
     participation: ParticipationSettings | None = None
     private: tuple[str, ...] = ()  # patterns that name the layers which stay home
     validation: ValidationSettings | None = None
+    is_open: bool = False  # members come and go
 
     @classmethod
     def parse(
         cls,
         *,
-        changing_graph: bool = False,
-        directed_graph: bool = False,
-        nodes: int = 1,
+        schedule: Schedule | None = None,
         earlier: str | None = None,
         init: str = "adopt",
         private: Sequence[str] = (),
@@ -46,7 +48,9 @@ class PeerSettings:
         """Each table is a dict, typed settings or None. `earlier` is the method of a run that goes on."""
         if init not in ("adopt", "keep"):
             raise InputError(f"init: should be 'adopt' or 'keep', not {init!r}")
-        method = earlier if earlier in ("broadcast", "delta") else _default_method(tables, init, nodes)
+        schedule = schedule or Static(nx.empty_graph(1))
+        usual = "broadcast" if schedule.is_open else _default_method(tables, init, schedule.size)
+        method = earlier if earlier in ("broadcast", "delta") else usual
         shares = sharing.REGISTRY.parse(tables.get("sharing"), {"method": method})
         settings = cls(
             shares,
@@ -62,9 +66,10 @@ class PeerSettings:
             None
             if (checks := tables.get("validation")) is None
             else ValidationSettings.parse(checks, "validation"),
+            schedule.is_open,
         )
         shares.check(settings.mixing, settings.correction)
-        for reason in _refusals(settings, changing_graph, directed_graph):
+        for reason in _refusals(settings, schedule.changes, schedule.directed):
             raise InputError(reason)
         return settings
 
@@ -120,6 +125,8 @@ class PeerSettings:
             raise InputError("privacy.gate undoes the optimizer's moments too, so join needs the optimizer")
 
     def refuse_consolidation(self) -> None:
+        if self.is_open:
+            raise InputError(f"consolidate {_FIXED}. With broadcast, all members end with one model anyway.")
         if self.private or (self.privacy and self.privacy.protects):
             raise InputError(
                 "consolidate cannot go with private layers, privacy noise or a gate: it hands out whole "
@@ -157,6 +164,10 @@ def _refusals(settings: PeerSettings, changing_graph: bool, directed_graph: bool
     corrects = f"correction.method = {corrections.REGISTRY.name(correction)!r}"
     unsynced = not settings.network.lockstep
 
+    if settings.is_open and settings.participation:
+        yield f"[participation] {_FIXED}"
+    if settings.is_open and method.replicated:
+        yield f"{shares} {_FIXED}. Use broadcast, full, topk, random or jwins."
     if changing_graph and method.replicated:
         yield (
             f"{shares} needs graph.schedule = 'static': each message builds on all earlier ones, so a new "

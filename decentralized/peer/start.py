@@ -9,7 +9,7 @@ from decentralized.errors import NodeError, WireError
 from decentralized.peer import health
 from decentralized.peer.exchange import Exchange
 from decentralized.peer.settings import PeerSettings
-from decentralized.protocol.broadcast import reachable, readable
+from decentralized.protocol.broadcast import readable
 from decentralized.protocol.message import is_count
 from decentralized.protocol.rounds import AHEAD
 from decentralized.protocol.transfer import MODEL
@@ -33,7 +33,7 @@ def identify(model: FlatModel, settings: PeerSettings, schedule: Schedule) -> di
     return {
         "model": layers,
         "the base model's hash": health.digest(model.base.values()).hex() if model.base else None,
-        "the number of nodes": schedule.size,
+        "the number of nodes": None if schedule.is_open else schedule.size,
         "the graph, or its seed": schedule.fingerprint,
         "network.mode": settings.network.mode,
         "having a network.deadline": settings.network.deadline is not None,
@@ -54,15 +54,20 @@ def agree(exchange: Exchange, identity: dict[str, Any], rounds: list[int], least
     connection.driver.reserve(machine.links.allow(16 * len(exchange.x) + exchange.model.nbytes, queued=AHEAD))
     machine.introduce(identity)
     exchange.wait(machine.membership.await_handshakes())
+    if overlay := machine.overlay:
+        connection.await_members()  # in place of any that have failed the handshake
+        exchange.wait(machine.membership.await_handshakes())
 
     # One digest is enough, and nodes that say the same cost the broadcast nothing more.
     digest = health.digest(tensors) if adopt else None
-    lower = (1 << node) - 1
-    mine = [rounds, least, None if reachable(connection.config.schedule, node) & lower else digest]
+    schedule, catches_up = connection.config.schedule, not exchange.hooks.sharing.silent
+    mine = [rounds, least, digest if node == next(schedule.nodes_in(schedule.part_mask(node))) else None]
+    if overlay and overlay.is_training():
+        machine.broadcast.publish("start", {node: mine})
+        return Plan(rounds[-1], catches_up)
     heard = list(readable(exchange.wait(machine.broadcast.all_gather("start", mine))))
     offers = [offer for offer, _ in heard if _is_offer(offer)]
 
-    catches_up = not exchange.hooks.sharing.silent
     if any(state.running for state in machine.membership.states.values()):
         return Plan(rounds[-1], catches_up)
     common = max(set(rounds).intersection(*(theirs for theirs, *_ in offers)), default=-1)
@@ -73,7 +78,7 @@ def agree(exchange: Exchange, identity: dict[str, Any], rounds: list[int], least
         round, furthest = rounds[-1], max(theirs[-1] for theirs, *_ in offers)
     if furthest:
         return Plan(round, catches_up and round < furthest)
-    is_lowest = not any(mask & lower for _, mask in heard)
+    is_lowest = node == next(machine.broadcast.speakers("start"))
     return Plan(0, adopt and not is_lowest and all(offer[2] != digest for offer in offers))
 
 
@@ -81,7 +86,8 @@ def catch_up(exchange: Exchange, plan: Plan, has_state: bool) -> int | None:
     """Returns the round of the neighbour's model that the node has taken, if it has."""
     connection, links = exchange.connection, exchange.connection.machine.links
     is_lone = not (exchange.alone or any(map(links.alive, links.neighbours)))
-    if is_lone and connection.recorder.had_rounds and (exchange.hooks.sharing.common or not has_state):
+    needs_others = not has_state or (exchange.hooks.sharing.common and not connection.machine.overlay)
+    if is_lone and connection.recorder.had_rounds and needs_others:
         raise NodeError(
             "it has started again, and no neighbour is left. Alone it would end with another model."
         )
@@ -99,9 +105,9 @@ def catch_up(exchange: Exchange, plan: Plan, has_state: bool) -> int | None:
 def _fetch_model(exchange: Exchange) -> int | None:
     """Take a neighbour's model. Returns the round after which it stands, or None if no neighbour has one."""
     machine, tensors = exchange.connection.machine, list(exchange.model.tensors().values())
-    untried = set(machine.links.neighbours)
-    while (source := exchange.wait(machine.membership.find_source(untried))) is not None:
-        untried.remove(source)
+    tried: set[int] = set()
+    while (source := exchange.wait(machine.membership.find_source(tried))) is not None:
+        tried.add(source)
         machine.transfer.fetch(source, MODEL, "", exchange.model.nbytes)
         if (piece := exchange.wait(machine.transfer.next_piece())).data is not None:
             try:

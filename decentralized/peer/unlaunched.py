@@ -103,7 +103,7 @@ def write_summary(
         found = {result["id"]: result for result in results if result}
         killed = [
             {"id": n, "status": "failed", "reason": "killed"}
-            for n in range(schedule.size * ended)
+            for n in progress.nodes * ended
             if n not in found
         ]
         run.write_summary(

@@ -15,11 +15,11 @@ from decentralized.peer.loop import Loop
 from decentralized.peer.peer import Peer
 from decentralized.peer.recorder import as_numbers
 from decentralized.peer.tables import ValidationSettings
-from decentralized.protocol.broadcast import by_node
 from decentralized.topology import Schedule
 
 Validate = Callable[[], Mapping[str, Any]]
 
+_OPEN_DELAY = 8  # rounds. All nodes need the same, and an open network is rarely as many hops wide.
 _HUGE = 1e12  # a weight past this is about to overflow float32 in a sum of squares
 
 
@@ -106,7 +106,7 @@ class Votes:
             self.open(state["opened"], state["votes"])
 
     def _heard(self) -> dict[int, float]:
-        votes = {**by_node(self._broadcast.heard(f"votes {self.opened}")), **self._own}
+        votes = {**self._broadcast.by_node(self._broadcast.heard(f"votes {self.opened}")), **self._own}
         return {node: vote for node, vote in votes.items() if isinstance(vote, float) and vote > -math.inf}
 
 
@@ -178,6 +178,8 @@ class EarlyStopping(Callback):
 @lru_cache(2)  # simulated nodes share their schedule
 def rounds_to_spread(schedule: Schedule) -> int:
     """Until every node has heard from all that can reach it. A changing graph gets twice its first time."""
+    if schedule.is_open:
+        return _OPEN_DELAY
     known, everyone = [1 << node for node in range(schedule.size)], 2**schedule.size - 1
     round = last_news = 0
     while any(mask != everyone for mask in known) and round - last_news < schedule.size:

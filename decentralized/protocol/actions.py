@@ -1,7 +1,7 @@
 """What the state machine asks of the world around it."""
 
 from collections.abc import Generator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from decentralized.codecs.entropy import Buffer
 from decentralized.protocol.message import Message
@@ -19,6 +19,33 @@ class Send(NamedTuple):
     neighbour: int
     frames: Sequence[Buffer]
     chunk: Chunk | None
+
+
+class Contact(NamedTuple):
+    """For the driver: where a node listens, and the public CURVE key that it must have there."""
+
+    host: str
+    port: int
+    key: bytes | None
+
+
+class Answer(NamedTuple):
+    """What a listening node says to the greeting that opens a connection."""
+
+    node: int | None  # whose connection it is; None for a visitor, which only wants this answer
+    refusal: str = ""
+    payload: Any = None
+
+
+class Gate(Protocol):
+    """Decides who may connect. Greetings and payloads are plain values from the network."""
+
+    def greeting(self) -> Any: ...
+
+    def answer(self, key: bytes | None, greeting: Any, date: float) -> Answer:
+        """The caller is proven to hold `key`. `date` is on the wall clock."""
+
+    def hear_answer(self, payload: Any) -> None: ...
 
 
 class Event(NamedTuple):

@@ -7,11 +7,9 @@ values travel once, with a bit mask of the nodes that said them, so agreeing cos
 import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any
 
 import msgpack
-import networkx as nx
 
 from decentralized.errors import WireError
 from decentralized.protocol.actions import Procedure
@@ -52,7 +50,7 @@ class Flood:
         """`values` are by node: this one's, and any that it has heard in an earlier life."""
         topic = self._topics.setdefault(name, _Topic())
         for node, value in values.items():
-            bit, packed = 1 << node, msgpack.packb(value)
+            bit, packed = self._schedule.bit(node), msgpack.packb(value)
             # The neighbours may have told it what it said before a restart.
             topic.values = {said: mask & ~bit for said, mask in topic.values.items() if mask != bit}
             topic.values[packed] = topic.values.get(packed, 0) | bit
@@ -61,6 +59,14 @@ class Flood:
 
     def heard(self, name: str) -> Values:
         return dict(self._topics[name].values) if name in self._topics else {}
+
+    def by_node(self, values: Values) -> dict[int, Any]:
+        """In the order of the ids. A value that cannot be read is None."""
+        pairs = [(node, value) for value, mask in readable(values) for node in self._schedule.nodes_in(mask)]
+        return dict(sorted(pairs, key=lambda pair: pair[0]))
+
+    def speakers(self, name: str) -> Iterator[int]:
+        return self._schedule.nodes_in(self._topics[name].heard if name in self._topics else 0)
 
     def names(self) -> list[str]:
         return list(self._topics)
@@ -83,10 +89,10 @@ class Flood:
         known, end = None, math.inf
         while links.now < end and not links.hurried:
             for n in links.neighbours:
-                stalled = links.now >= stalled_at and not topic.heard >> n & 1
+                stalled = links.now >= stalled_at and not topic.heard & self._schedule.bit(n)
                 if (stalled or self._is_gone(n)) and (links.node, n) not in topic.cuts:
                     self._cut(topic, n)
-            if known != (known := (topic.heard, len(topic.cuts))):
+            if known != (known := (topic.heard, len(topic.cuts), self._schedule.version)):
                 if self._is_complete(topic):
                     break
                 end = links.now + 2 * patience  # a stalled node's own neighbours give up first
@@ -109,13 +115,14 @@ class Flood:
             for neighbour in self._audience() if topic.opened else ():
                 has, cuts_told = topic.told.get(neighbour, (0, 0))
                 if (news := topic.heard & ~has) or cuts_told < len(topic.cuts):
-                    said = [[v, *_pack_mask(mask & news)] for v, mask in topic.values.items() if mask & news]
+                    new = ((value, mask & news) for value, mask in topic.values.items() if mask & news)
+                    said = [[value, *run] for value, mask in new for run in self._schedule.to_runs(mask)]
                     body = msgpack.packb([said, list(topic.cuts)[cuts_told:]])
                     self._links.send([neighbour], Message(self.kind, {"topic": name}, {"news": body}))
                     topic.told[neighbour] = has | news, len(topic.cuts)
 
     def retell(self, neighbour: int) -> None:
-        """The neighbour may have lost what it was told."""
+        """The neighbour may have lost what it was told, or its link is closed."""
         for topic in self._topics.values():
             topic.told.pop(neighbour, None)
         self._has_news = True
@@ -147,12 +154,12 @@ class Flood:
 
     def _is_complete(self, topic: _Topic) -> bool:
         """Whether every node that has been heard has heard from, or given up on, each of its neighbours."""
-        everyone = reachable(self._schedule, self._links.node)
+        everyone = self._schedule.part_mask(self._links.node)
         if (whole := topic.heard & everyone == everyone) or not topic.cuts:
             return whole
         found, frontier = {self._links.node}, [self._links.node]
         for node in frontier:
-            if not topic.heard >> node & 1:
+            if not topic.heard & self._schedule.bit(node):
                 return False
             new = {n for n in self._schedule.neighbours(node) if (node, n) not in topic.cuts} - found
             found |= new
@@ -176,14 +183,15 @@ class Flood:
             case [bytes() as value, first, bytes() as bits] if (
                 is_count(first) and len(value) <= LARGEST_VALUE
             ):
-                mask = int.from_bytes(bits, "little")
-                if first + mask.bit_length() <= self._schedule.size:
-                    return value, mask << first
+                if mask := self._schedule.from_run(first, bits):
+                    return value, mask
         raise WireError("a broadcast value of the wrong shape, or from an unknown node")
 
     def _read_cut(self, entry: Any) -> tuple[int, int]:
         match entry:
-            case [int() as node, int() as other] if self._schedule.graph.has_edge(node, other):
+            case [int() as node, int() as other] if self._schedule.graph.has_edge(node, other) or (
+                self._schedule.is_open and node in self._schedule and other in self._schedule
+            ):
                 return node, other
         raise WireError("a broadcast about an unknown link")
 
@@ -241,37 +249,9 @@ class GroupFlood(Flood):
             self._links.send([neighbour], Message("pause", {"paused": False}))
 
 
-def by_node(values: Values) -> dict[int, Any]:
-    """In the order of the ids. A value that cannot be read is None."""
-    pairs = [(node, value) for value, mask in readable(values) for node in nodes_in(mask)]
-    return dict(sorted(pairs, key=lambda pair: pair[0]))
-
-
 def readable(values: Values) -> Iterator[tuple[Any, int]]:
     for packed, mask in values.items():
         try:
             yield unpack(packed), mask
         except WireError:
             yield None, mask
-
-
-def nodes_in(mask: int) -> Iterator[int]:
-    while mask:
-        yield (lowest := mask & -mask).bit_length() - 1
-        mask ^= lowest
-
-
-def reachable(schedule: Schedule, node: int) -> int:
-    """The mask of the node's part of the graph."""
-    return _parts(schedule)[node]
-
-
-@lru_cache(2)  # simulated nodes share their schedule
-def _parts(schedule: Schedule) -> dict[int, int]:
-    parts = [(part, sum(1 << node for node in part)) for part in nx.connected_components(schedule.graph)]
-    return {node: mask for part, mask in parts for node in part}
-
-
-def _pack_mask(mask: int) -> tuple[int, bytes]:
-    mask >>= (first := next(nodes_in(mask)))
-    return first, mask.to_bytes(-(-mask.bit_length() // 8), "little")

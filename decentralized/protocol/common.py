@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from decentralized.protocol.actions import Backlog, Procedure
@@ -11,7 +11,8 @@ from decentralized.protocol.links import Links
 from decentralized.protocol.meetings import Meetings
 from decentralized.protocol.membership import Membership
 from decentralized.protocol.message import Message
-from decentralized.protocol.relay import Relay
+from decentralized.protocol.relay import Forgery, Relay
+from decentralized.protocol.roster import Roster
 from decentralized.protocol.rounds import AHEAD
 from decentralized.protocol.routes import TRAINING, Routes
 from decentralized.protocol.transfer import COMMON, Transfer
@@ -27,16 +28,18 @@ class CommonRounds:
         membership: Membership,
         transfer: Transfer,
         meetings: Meetings,
+        routes: Routes,
+        roster: Roster | None,
         schedule: Schedule,
         stream: int,
     ) -> None:
-        self.routes = Routes(links, membership, schedule)
-        self.relay = Relay(links, self.routes, schedule.size)
+        self.routes, self.relay = routes, Relay(links, routes, schedule, roster)
+        self.partners: set[int] = set()  # the nodes whose updates have reached this one
         self.digests = ""
         settings = links.settings
         self.depth = AHEAD + 2 + (0 if settings.lockstep else 2 * settings.staleness)
         self._links, self._membership, self._transfer, self._meetings = links, membership, transfer, meetings
-        self._stream, self._lives, self._nodes = stream, 0, schedule.size
+        self._stream, self._lives, self._nodes = stream, 0, schedule
         self._asked: tuple[int, tuple[int, int]] | None = None  # for its model, and in which session
         self._early_since: float | None = None  # a neighbour has set its weights in a round that is to come
         self._heard_in: dict[int, int] = {}  # this node's round, when each origin was last heard
@@ -64,19 +67,25 @@ class CommonRounds:
         self._tell_last()
 
     def read_history(self, state: Any) -> History:
-        return History.read(state, self.depth, self._nodes, self.relay.largest)
+        history = History.read(state, self.depth, self._nodes, self.relay.largest)
+        self.relay.verify((entry for chain in history.chains.values() for entry in chain.log), history.base)
+        return history
 
     def send(self, round: int, peers: int, size: float, indices: bytes, values: bytes) -> None:
         life = self.relay.life
-        self.relay.add(Entry(*life, self.history.count(life) + 1, round, peers, size, indices, values))
+        entry = Entry(*life, self.history.count(life) + 1, round, peers, size, indices, values)
+        self.relay.add(self.relay.signed(entry))
         self._membership.next = round + 1
 
     def finish(self, round: int) -> Procedure[None]:
         """Wait for the round's updates, or in async mode until none is too stale."""
         links, settings = self._links, self._links.settings
-        end = links.now + (settings.deadline or settings.patience)
-        while (missing := list(self._missing(round))) and links.now < end and not links.hurried:
-            yield end
+        began = links.now
+        while (missing := list(self._missing(round))) or self._is_cut_off():
+            end = began + settings.deadline if settings.deadline else links.patient_until(began)
+            if links.hurried or links.now >= end:
+                break
+            yield end if missing else min(end, self.routes.awaits_until)
         if settings.deadline is None and not links.hurried:
             self._excused.update(missing)
             for neighbour in set(missing).intersection(links.neighbours):
@@ -121,7 +130,7 @@ class CommonRounds:
         `digest()` is that of the model as it stands, and is only called once it holds every update.
         """
         links, routes = self._links, self.routes
-        while not links.hurried and links.now < (end := self._stirred + links.settings.patience):
+        while not links.hurried and links.now < (end := links.patient_until(self._stirred)):
             stage, others = routes[links.node].stage, [routes[node] for node in routes.via]
             if any(status.stage < stage for status in others):
                 self._meetings.sit_out()
@@ -137,9 +146,18 @@ class CommonRounds:
             yield end
         return False
 
+    def strangers(self, nodes: Iterable[int]) -> set[int]:
+        """After `conclude`: those of `nodes` that have not said that they end with this node's model."""
+        own = self.routes[self._links.node].digest
+        return {n for n in nodes if n != self._links.node and not (own and self.routes[n].digest == own)}
+
     def tick(self, ended: Callable[[int], bool]) -> None:
-        if self.is_started and self._membership.running and not self._links.leaving:
-            self._rerouted |= self.routes.tick(ended)
+        if self._membership.running and not self._links.leaving:
+            if self.is_started:
+                self._rerouted |= self.routes.tick(ended)
+            else:  # nothing is routed, but all must learn of a split
+                self.routes.tell(down=tuple(self._links.missing()))
+                self.routes.relay()
 
     def flush(self) -> float:
         """Tell the neighbours whatever is new. Returns when that is next needed."""
@@ -158,7 +176,13 @@ class CommonRounds:
     def hear_updates(self, neighbour: int, message: Message) -> None:
         self.routes.stalled.discard(neighbour)
         until = -1
-        for entry in self.relay.hear_updates(neighbour, message):
+        try:
+            entries = self.relay.hear_updates(neighbour, message)
+        except Forgery:
+            self.routes.forgers.add(neighbour)
+            raise
+        for entry in entries:
+            self.partners.add(entry.origin)
             self._heard_in[entry.origin], self._stirred = self._membership.next - 1, self._links.now
             self._excused.discard(entry.origin)
             self._membership.hear_size(entry.origin, entry.round, entry.size if entry.peers else None)
@@ -181,11 +205,15 @@ class CommonRounds:
             if settings.mode == "sync":
                 due = self._round_of(node) < round
             else:  # on a slow link news keeps coming, ever older, so a node waits for its own to arrive too
-                most = settings.staleness * self._nodes
+                most = settings.staleness * self._nodes.size
                 clogged = node in links.neighbours and links[node].outbound.in_flight() > most
                 due = clogged or round - self._heard_in.setdefault(node, round) > settings.staleness
             if due:
                 yield node
+
+    def _is_cut_off(self) -> bool:
+        """In an open network, a node that has lost everybody keeps its rounds for when it is back."""
+        return self._nodes.is_open and not self.routes.via and self._links.now < self.routes.awaits_until
 
     def _round_of(self, node: int) -> int:
         return latest.round if (latest := self.history.latest.get(node)) else 0

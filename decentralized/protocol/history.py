@@ -15,6 +15,8 @@ import msgpack
 from decentralized.codecs.entropy import Buffer
 from decentralized.errors import WireError
 from decentralized.protocol.message import is_count
+from decentralized.protocol.signatures import SIGNATURE
+from decentralized.topology import Schedule
 
 Life = tuple[int, int]  # a node, and a number that changes when it restarts or takes another's model
 
@@ -30,6 +32,7 @@ class Entry(NamedTuple):
     size: float  # of the steps behind it, for the guard against runaways
     indices: Buffer
     values: Buffer
+    signature: bytes = b""  # its origin's, in an open network
 
     @property
     def worth(self) -> int:
@@ -37,7 +40,7 @@ class Entry(NamedTuple):
         return self.peers**4
 
     @classmethod
-    def read(cls, fields: Any, nodes: int, largest: int) -> Self:
+    def read(cls, fields: Any, nodes: Schedule, largest: int) -> Self:
         match fields:
             case [
                 origin,
@@ -48,10 +51,13 @@ class Entry(NamedTuple):
                 float(),
                 bytes() | memoryview() as indices,
                 bytes() | memoryview() as values,
+                bytes() as signature,
             ]:
                 if (
                     all(map(is_count, fields[:5]))
-                    and origin < nodes >= peers
+                    and origin in nodes
+                    and peers <= nodes.most
+                    and len(signature) <= SIGNATURE
                     and len(indices) + len(values) <= largest
                 ):
                     return cls(*fields)
@@ -132,7 +138,7 @@ class History:
         return [list(self.base), min(self.worth - sum(e.worth for e in untaken), 2**63 - 1), counts, logs]
 
     @classmethod
-    def read(cls, state: Any, depth: int, nodes: int, largest: int) -> Self:
+    def read(cls, state: Any, depth: int, nodes: Schedule, largest: int) -> Self:
         match state:
             case [base, worth, list() as counts, list() as logs] if is_count(worth):
                 history = cls(Base.read(base), depth)
@@ -158,10 +164,10 @@ class History:
             self.latest[entry.origin] = entry
 
 
-def read_counts(rows: Any, width: int, nodes: int) -> list[list[int]]:
+def read_counts(rows: Any, width: int, nodes: Schedule) -> list[list[int]]:
     """Rows of whole numbers, each beginning with a node."""
     if isinstance(rows, list) and all(
-        isinstance(row, list) and len(row) == width and all(map(is_count, row)) and row[0] < nodes
+        isinstance(row, list) and len(row) == width and all(map(is_count, row)) and row[0] in nodes
         for row in rows
     ):
         return rows

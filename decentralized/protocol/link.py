@@ -1,5 +1,6 @@
 """One node's end of its link with one neighbour."""
 
+import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from decentralized.codecs.entropy import Buffer
 from decentralized.errors import WireError
 from decentralized.protocol.actions import Send
 from decentralized.protocol.message import Body
-from decentralized.protocol.streams import ASK, DATA, MORE, Chunk, Inbound, Outbound, Packet
+from decentralized.protocol.streams import ASK, CHUNK, DATA, MORE, Chunk, Inbound, Outbound, Packet
 
 WINDOW = 64  # packets that may be unread at the other end, beyond those of the largest messages
 ACK_EVERY = 3  # chunks; in a lockstep run the next round's message does it sooner, for free
@@ -49,6 +50,9 @@ class Link:
         self.gone: str | None = None  # "absent" if it never answered, "lost" while it is down, or "left"
         self.failed = False  # gone for another reason than having finished
         self.down_since: float | None = None
+        self.opened_at = self.gone_at = now
+        self.moved_at = -math.inf  # when a part of a long message last got through, either way
+        self.sent = self.received = 0  # bytes
         self._outbox = outbox
         self._first_ask = self._ask_after = _FIRST_ASK
         self._unacknowledged = 0
@@ -58,6 +62,11 @@ class Link:
     def session(self) -> tuple[int, int]:
         """Once this changes, a question or its answer may have been dropped."""
         return self.outbound.stream, self.inbound.stream
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a long message is on its way."""
+        return self.inbound.is_midway or self.outbound.backlog > CHUNK
 
     def send(self, body: Body, now: float, *, urgent: bool = False) -> None:
         for chunk in self.outbound.add(body):
@@ -85,11 +94,15 @@ class Link:
             self.gone = "lost" if self.gone == "left" else self.gone
         gap, newest = packet.serial > self.inbound.seen + 1, packet.serial > self.inbound.seen
         self.inbound.seen = max(self.inbound.seen, packet.serial)
+        before = self.inbound.ack, self.outbound.acknowledged
+        was_busy, self.received = self.is_busy, self.received + sum(map(len, frames))
         messages = list(self.inbound.accept(packet, limit)) if packet.flags & DATA else []
         self._unacknowledged += bool(packet.flags & DATA)
         queued = len(self._outbox)
         if newest:
             self._take_acknowledgement(packet, now)
+        if (was_busy or self.is_busy) and before != (self.inbound.ack, self.outbound.acknowledged):
+            self.moved_at = now
         replied = len(self._outbox) > queued
         if not replied and (gap or packet.flags & ASK or self._unacknowledged >= ACK_EVERY):
             self._transmit(now, 0)

@@ -5,14 +5,14 @@ from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 from decentralized.errors import WireError
-from decentralized.protocol.actions import Action, Event, Procedure, Send
-from decentralized.protocol.link import WINDOW, Link, Traffic
+from decentralized.protocol.actions import Action, Contact, Event, Procedure, Send
+from decentralized.protocol.link import ACK_EVERY, WINDOW, Link, Traffic
 from decentralized.protocol.message import Message
 from decentralized.protocol.settings import NetworkSettings
 from decentralized.protocol.streams import CHUNK
 
 _MOST_PENDING = 1024  # chunks beyond those of the largest messages
-_MOST_QUESTIONS = 256  # that a link asks in a week without an answer
+_SLOWEST = 5000  # bytes a second that a link may be expected to carry
 
 
 class Links:
@@ -28,20 +28,34 @@ class Links:
         self.traffic = Traffic()
         self.hurried = False  # once set, as by a signal handler, nothing is waited for
         self.leaving = False  # from then on, who else goes is no news
-        self.limit = self._backlog = 16 * CHUNK
+        self.limit = self._backlog = 2**24
+        # For the driver of an open network: whom to dial, and whose connections to end.
+        self.wishes: Mapping[int, Contact] = {}
+        self.hung_up: deque[int] = deque()
         self._links = {n: Link(n, self.outbox, stream, now) for n in neighbours}
-        self._start_by = 0.0  # counts from the first wait, since only then can it answer
+        self._stream, self._window = stream, WINDOW
+        self._closed = Link(node, deque(maxlen=0), 0, now)
+        self._closed.gone = "left"
         self._refusals: Counter[int] = Counter()
 
     def __getitem__(self, neighbour: int) -> Link:
-        return self._links[neighbour]
+        """A link that has been closed looks like one whose neighbour has left."""
+        return self._links.get(neighbour, self._closed)
+
+    def open(self, neighbour: int) -> None:
+        self._links[neighbour] = link = Link(neighbour, self.outbox, self._stream, self.now)
+        link.window = self._window
+
+    def close(self, neighbour: int) -> None:
+        self._stream = max(self._stream, self._links.pop(neighbour).outbound.stream) + 1
+        self.hung_up.append(neighbour)
 
     @property
     def neighbours(self) -> Collection[int]:
         return self._links.keys()
 
     def alive(self, neighbour: int) -> bool:
-        return not self._links[neighbour].gone
+        return not self[neighbour].gone
 
     def missing(self) -> list[int]:
         """The neighbours that have not been there to the end, or to theirs."""
@@ -50,19 +64,18 @@ class Links:
     def allow(self, size: int, queued: int) -> int:
         """Accept messages of up to `size` bytes, and let `queued` of them wait for each neighbour.
 
-        Returns how many unread packets from each neighbour the driver must have room for.
+        Returns how many unread bytes from each neighbour the driver must have room for.
         """
         self.limit = max(self.limit, size)
         self._backlog = max(self._backlog, queued * size)
-        window = WINDOW + queued * -(-size // CHUNK)
+        self._window = max(self._window, WINDOW + queued * -(-size // CHUNK))
         for link in self._links.values():
-            link.window = window
-        return window + _MOST_QUESTIONS
+            link.window = self._window
+        return self._window * CHUNK
 
     def send(self, neighbours: Iterable[int], message: Message) -> None:
         body = message.encode()
-        for neighbour in neighbours:
-            link = self._links[neighbour]
+        for link in filter(None, map(self._links.get, neighbours)):
             out = link.outbound
             if out.backlog > self._backlog or len(out.pending) > _MOST_PENDING + self._backlog // CHUNK:
                 link.reopen()
@@ -70,8 +83,9 @@ class Links:
 
     def sent(self, send: Send, size: int) -> None:
         self.traffic.sent += size
+        self[send.neighbour].sent += size
         if not size:
-            self._links[send.neighbour].unread -= 1
+            self[send.neighbour].unread -= 1
         elif chunk := send.chunk:
             chunk.on_wire = True
             self.traffic.values += chunk.values
@@ -82,14 +96,21 @@ class Links:
 
         Returns those that are still awaited when the time is up.
         """
-        end = self.now + (self.settings.patience if limit is None else limit)
-        while (waiting := [n for n in awaited() if self.alive(n)]) and self.now < end and not self.hurried:
+        began = self.now
+        while (waiting := [n for n in awaited() if self.alive(n)]) and not self.hurried:
+            if self.now >= (end := self.patient_until(began) if limit is None else began + limit):
+                break
             yield end
         return waiting
 
+    def patient_until(self, began: float) -> float:
+        """`patience` counts anew while a long message moves, for as long as the longest may take."""
+        moved_at = max((link.moved_at for link in self._links.values()), default=began)
+        return min(max(began, moved_at), began + self.limit / _SLOWEST) + self.settings.patience
+
     def tick(self, troubles: Mapping[int, str], ended: Callable[[int], bool]) -> float:
         """Ask about overdue chunks, and judge who is alive. Returns when that is next needed."""
-        due, self._start_by = math.inf, self._start_by or self.now + self.settings.time_to_start
+        due = math.inf
         for neighbour, link in self._links.items():
             if link.outbound.pending:
                 if link.ask_at <= self.now:
@@ -100,6 +121,7 @@ class Links:
         return due
 
     def give_up(self, link: Link, how: str, reason: str) -> None:
+        link.gone_at = self.now
         link.gone, link.failed = how, bool(reason) and not self.leaving
         if link.failed:
             self.report(how, link.neighbour, reason)
@@ -122,8 +144,9 @@ class Links:
         self.send(filter(self.alive, self._links), Message("bye", {"reason": reason[:200]}))
         before = None
         while before != backlog():
-            before = backlog()
-            yield from self.wait(lambda: [n for n in backlog() if self[n].answered], self.settings.timeout)
+            unheard = min(max((before := backlog()).values(), default=0), ACK_EVERY * CHUNK)
+            limit = self.settings.timeout + unheard / _SLOWEST
+            yield from self.wait(lambda: [n for n in backlog() if self[n].answered], limit)
 
     def _judge(self, link: Link, trouble: str | None, ended: Callable[[int], bool]) -> float:
         """Returns when the verdict would change by itself."""
@@ -132,9 +155,12 @@ class Links:
                 self.report("back", link.neighbour)
             link.gone = link.down_since = None
         elif not link.gone and not link.answered:
-            if self.now < self._start_by and not ended(link.neighbour):
-                return self._start_by
-            self.give_up(link, "absent", f"it never started ({trouble or 'connected, but silent'})")
+            if ended(link.neighbour):
+                self.give_up(link, "absent", "it ended before it had answered")
+            elif self.now < (start_by := link.opened_at + self.settings.time_to_start):
+                return start_by
+            else:
+                self.give_up(link, "absent", trouble or "it is connected, but silent")
         elif not link.gone and trouble:
             link.down_since = self.now if link.down_since is None else link.down_since
             if self.now < (lost_at := link.down_since + self.settings.grace):

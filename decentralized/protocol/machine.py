@@ -1,20 +1,24 @@
 """The protocol of one node. Packets and the time go in, and packets and actions come out."""
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from decentralized.codecs.entropy import Buffer
 from decentralized.errors import HandshakeError, WireError
 from decentralized.protocol.actions import Deliver, Procedure, Send
+from decentralized.protocol.agreements import Agreements
 from decentralized.protocol.broadcast import Flood, GroupFlood
 from decentralized.protocol.common import CommonRounds
 from decentralized.protocol.links import Links
 from decentralized.protocol.meetings import Meetings
 from decentralized.protocol.membership import Membership
 from decentralized.protocol.message import Message
+from decentralized.protocol.overlay import Overlay
+from decentralized.protocol.roster import Roster
 from decentralized.protocol.rounds import Rounds
+from decentralized.protocol.routes import Routes
 from decentralized.protocol.settings import NetworkSettings
 from decentralized.protocol.streams import VersionError
 from decentralized.protocol.transfer import COMMON, REPLICA, Transfer
@@ -31,20 +35,32 @@ class StateMachine:
     """
 
     def __init__(
-        self, node: int, schedule: Schedule, settings: NetworkSettings, now: float, stream: int
+        self,
+        node: int,
+        schedule: Schedule,
+        settings: NetworkSettings,
+        now: float,
+        stream: int,
+        roster: Roster | None = None,
     ) -> None:
+        """An open network has a `roster`, and an `OpenGraph` that this machine keeps up to date."""
         self.links = links = Links(node, schedule.neighbours(node), settings, now, stream)
         self.outbox, self.actions = links.outbox, links.actions
-        self.membership = Membership(links)
+        self.membership = Membership(links, schedule.is_open)
+        self.overlay = Overlay(links, self.membership, roster, schedule, stream) if roster else None
         self.transfer = Transfer(links, self.membership)
         self.broadcast, self.group = Flood(links, schedule), GroupFlood(links, schedule)
+        self.agreements = Agreements(links, self.broadcast)
         self.meetings = Meetings(links, self.broadcast)
         self.rounds = Rounds(links, self.membership, self.meetings, schedule)
-        self.common = CommonRounds(links, self.membership, self.transfer, self.meetings, schedule, stream)
+        self.routes = Routes(links, self.membership, schedule)
+        self.common = CommonRounds(
+            links, self.membership, self.transfer, self.meetings, self.routes, roster, schedule, stream
+        )
         self.wake_at = math.inf  # when `tick` is needed, if no packet comes sooner
         self.result: Any = None
         self.procedure: Procedure[Any] | None = None  # None once it has its result
-        self._early: dict[int, deque[Message]] = {n: deque(maxlen=_MOST_EARLY) for n in links.neighbours}
+        self._early: dict[int, deque[Message]] = defaultdict(lambda: deque(maxlen=_MOST_EARLY))
         self._sessions = {n: links[n].session for n in links.neighbours}
 
     @property
@@ -57,7 +73,7 @@ class StateMachine:
     def introduce(self, identity: dict[str, Any]) -> None:
         """From now on the node takes part in more than broadcasts."""
         self.membership.introduce(identity)
-        for neighbour, early in self._early.items():
+        for neighbour, early in list(self._early.items()):
             while early:
                 self._read(neighbour, early.popleft())
 
@@ -78,15 +94,23 @@ class StateMachine:
 
     def receive(self, now: float, neighbour: int, frames: Sequence[Buffer]) -> None:
         """A packet from an authenticated neighbour. No frames means that it can now be sent to."""
-        links, link = self.links, self.links[neighbour]
+        links = self.links
         links.now = now
+        if neighbour not in links.neighbours:
+            if frames or not self.overlay or links.leaving:
+                return
+            links.open(neighbour)
+            self._sessions[neighbour] = 0, 0
+            self._follow_streams(neighbour)
+        link = links[neighbour]
         if not frames:
             link.ask(now)
             return
         try:
             messages = link.receive(frames, links.limit, now)
         except WireError as error:
-            if isinstance(error, VersionError) and not any(links[n].answered for n in links.neighbours):
+            is_first = not (self.overlay or any(links[n].answered for n in links.neighbours))
+            if isinstance(error, VersionError) and is_first:
                 link.ask(now)  # so that the other end learns it too
                 raise HandshakeError(f"node {links.node} and node {neighbour} differ in {error}") from None
             links.refuse(neighbour, error)
@@ -104,12 +128,16 @@ class StateMachine:
         self.links.tick(troubles, ended)
         for neighbour in self._sessions:
             self._follow_streams(neighbour)
+        if self.overlay:  # first, so that a neighbour knows of a member before it hears from it
+            for neighbour in self.overlay.tick():
+                self._close(neighbour)
+            waits_until = self.overlay.wake_at
         self.transfer.tick()
         self.meetings.tick()
         self.common.tick(ended)
         if self.procedure:
             try:
-                waits_until = next(self.procedure)
+                waits_until = min(waits_until, next(self.procedure))
             except StopIteration as end:
                 self.procedure, self.result = None, end.value
         relay_at = min(self.common.flush(), self.broadcast.tick(), self.group.tick())
@@ -130,11 +158,22 @@ class StateMachine:
             self.membership.greet([neighbour], introduce=True)
         if out != new_out or restarted:
             self.broadcast.retell(neighbour)
-            self.common.routes.retell(neighbour)
+            self.routes.retell(neighbour)
+            self.agreements.ask_again(neighbour)
+            if self.overlay:
+                self.overlay.retell(neighbour)
+
+    def _close(self, neighbour: int) -> None:
+        self._forget(neighbour)
+        self.links.close(neighbour)
+        self.broadcast.retell(neighbour)
+        self.routes.forget(neighbour)
+        self.common.relay.forget(neighbour)
+        del self._sessions[neighbour]
 
     def _forget(self, neighbour: int) -> None:
         """What the neighbour has said of itself no longer holds."""
-        self._early[neighbour].clear()
+        self._early.pop(neighbour, None)
         self.membership.states.pop(neighbour, None)
         self.group.hear_pause(neighbour, False)
 
@@ -159,6 +198,10 @@ class StateMachine:
                 pass
             case "broadcast":
                 self.broadcast.hear(neighbour, message)
+            case "members" if self.overlay:
+                self.overlay.hear(neighbour, message)
+            case "agreed":
+                self.agreements.hear(neighbour, message)
             case _ if not self.membership.identity:
                 self._early[neighbour].append(message)
             case "round":
@@ -172,7 +215,7 @@ class StateMachine:
             case "offer":
                 self.common.relay.hear_offer(neighbour, message)
             case "status":
-                self.common.routes.hear(neighbour, message)
+                self.routes.hear(neighbour, message)
             case "piece" | "lack" if message.fields.get("kind") == COMMON:
                 if self.common.was_asked(neighbour) and message.kind == "piece":
                     self.actions.append(Deliver(neighbour, message))
@@ -200,13 +243,19 @@ class Driver(Protocol):
 
     stream: int  # a number above those of the node's earlier lives
 
+    def attend(self, machine: StateMachine, lock: Any, chores: Callable[[], None]) -> None:
+        """From now on it may run the machine whenever `lock` is free. It calls `chores` often."""
+
     def drive(self, machine: StateMachine) -> None:
         """Take in what has arrived, and go on until `machine.needs_peer`."""
 
     def flush(self, machine: StateMachine) -> None:
         """Send what is in the outbox, without waiting."""
 
-    def reserve(self, packets: int) -> None:
-        """Make room for this many unread packets from each neighbour."""
+    def troubles(self) -> Mapping[int, str]:
+        """Why there is no connection with the nodes that have none."""
+
+    def reserve(self, size: int) -> None:
+        """Make room for this many unread bytes from each neighbour."""
 
     def close(self) -> None: ...

@@ -3,7 +3,7 @@
 from typing import Any
 
 from decentralized.protocol.actions import Procedure
-from decentralized.protocol.broadcast import Flood, by_node
+from decentralized.protocol.broadcast import Flood
 from decentralized.protocol.links import Links
 from decentralized.protocol.message import is_count
 
@@ -33,7 +33,8 @@ class Meetings:
             except StopIteration as end:
                 heard = end.value
         self._close(number)
-        answers = {node: (said[0], said[1]) for node, said in by_node(heard).items() if _is_answer(said)}
+        values = self._flood.by_node(heard)
+        answers = {node: (said[0], said[1]) for node, said in values.items() if _is_answer(said)}
         self.rounds = {node: last for node, (last, _) in answers.items()}
         return answers
 
@@ -50,7 +51,7 @@ class Meetings:
         if self._waiting[0] != (heard := self._flood.heard(f"meeting {number}")):
             self._waiting = (
                 heard,
-                {node: said[0] for node, said in by_node(heard).items() if _is_answer(said)},
+                {node: said[0] for node, said in self._flood.by_node(heard).items() if _is_answer(said)},
             )
         return self._waiting[1]
 
@@ -70,7 +71,8 @@ class Meetings:
 
     def finished(self) -> dict[int, int]:
         """The nodes that have said so, each with its last round."""
-        return {node: round for node, round in by_node(self._flood.heard(_LEFT)).items() if is_count(round)}
+        lasts = self._flood.by_node(self._flood.heard(_LEFT))
+        return {node: round for node, round in lasts.items() if is_count(round)}
 
     def _latest(self) -> int:
         return max(map(_number, self._flood.names()), default=0)

@@ -27,13 +27,13 @@ class NeighbourState:
 class Membership:
     """Each stream opens with a hello. A neighbour has a state here once its hello has been accepted."""
 
-    def __init__(self, links: Links) -> None:
+    def __init__(self, links: Links, is_open: bool) -> None:
         self.next = 0
         self.running = False
         self.size = 0, 0.0  # as in a neighbour's state
         self.identity = b""  # what all nodes must have in common; empty until the node has a peer
         self.states: dict[int, NeighbourState] = {}
-        self._links = links
+        self._links, self._is_open = links, is_open
 
     def introduce(self, identity: dict[str, Any]) -> None:
         self.identity = msgpack.packb(identity)
@@ -103,21 +103,25 @@ class Membership:
         yield from self._links.wait(lambda: [n for n, state in self.states.items() if not state.next])
         self.running = True
 
-    def find_source(self, untried: Collection[int]) -> Procedure[int | None]:
+    def find_source(self, tried: Collection[int]) -> Procedure[int | None]:
         """A neighbour that has a model to start from: of several, the one that is furthest behind."""
         links = self._links
 
+        def untried() -> list[int]:
+            return sorted(n for n in links.neighbours if n not in tried)
+
         def sources() -> list[int]:
-            return [n for n in self.ready(sorted(untried)) if links.alive(n)]
+            return list(filter(links.alive, self.ready(untried())))
 
         def all_there() -> bool:
-            return all(n in untried and n in self.states and links.alive(n) for n in links.neighbours)
+            return not tried and all(n in self.states and links.alive(n) for n in links.neighbours)
 
         # The model may take long to come hop by hop. If it never will, some node has lost a neighbour:
         # that one gives up soon, and serves its own.
-        yield from links.wait(lambda: untried if all_there() and not sources() else [])
+        yield from links.wait(lambda: untried() if all_there() and not sources() else [])
         yield from links.wait(
-            lambda: [] if sources() else self.states.keys() & untried, links.settings.time_to_start
+            lambda: [] if sources() else [n for n in untried() if self._is_open or n in self.states],
+            links.settings.time_to_start,
         )
         return min(sources(), key=lambda neighbour: self.states[neighbour].next, default=None)
 
@@ -125,7 +129,7 @@ class Membership:
         state = NeighbourState(hello.get("next", int), hello.get("running", bool), hello.get("knows", bool))
         before, introduced = self.states.get(neighbour), "identity" in hello.parts
         if introduced and hello.parts["identity"] != self.identity:
-            self._compare(neighbour, unpack(hello.parts["identity"]))
+            self._compare(neighbour, unpack(hello.parts["identity"]), state.running)
         elif not introduced and before is None:
             return
         self.states[neighbour] = state
@@ -138,14 +142,16 @@ class Membership:
             sorted(neighbours), Message("size", {"round": self.size[0], "size": self.size[1], "asks": asks})
         )
 
-    def _compare(self, neighbour: int, theirs: Any) -> None:
+    def _compare(self, neighbour: int, theirs: Any, is_running: bool) -> None:
         if not isinstance(theirs, dict):
             raise WireError("a hello of the wrong shape")
         if found := differences(unpack(self.identity), theirs):
             problem = f"node {self._links.node} and node {neighbour} differ in {found}"
             self.states.pop(neighbour, None)
-            # A newcomer's mistake must not stop a network that is already at work.
-            raise WireError(problem) if self.running else HandshakeError(problem)
+            # A newcomer's mistake must not stop a network that is already at work, nor an earlier member.
+            is_newer = is_running or neighbour < min([self._links.node, *self.states])
+            stays = self.running or (self._is_open and not is_newer)
+            raise WireError(problem) if stays else HandshakeError(problem)
 
 
 def differences(mine: dict[str, Any], theirs: dict[Any, Any]) -> str:

@@ -19,11 +19,17 @@ from decentralized.errors import WireError
 from decentralized.protocol.history import Base, Entry, History, Life, read_counts
 from decentralized.protocol.links import Links
 from decentralized.protocol.message import Message, is_count, unpack
+from decentralized.protocol.roster import Roster
 from decentralized.protocol.routes import Routes
 from decentralized.protocol.streams import CHUNK
+from decentralized.topology import Schedule
 
 _MOST_IN_A_MESSAGE = 256
 _MOST_LIVES = 4096  # of each node, on average
+
+
+class Forgery(WireError):
+    """An update that its origin has not signed."""
 
 
 @dataclass
@@ -39,11 +45,11 @@ class _Follower:
 class Relay:
     history: History  # from `begin` on
 
-    def __init__(self, links: Links, routes: Routes, nodes: int) -> None:
+    def __init__(self, links: Links, routes: Routes, nodes: Schedule, roster: Roster | None) -> None:
         self.largest = 0  # bytes in one update
         self.life: Life = (links.node, 0)
         self.offers: dict[int, tuple[list[Any], Base]] = {}  # the ranks of neighbours with another history
-        self._links, self._routes, self._nodes = links, routes, nodes
+        self._links, self._routes, self._nodes, self._roster = links, routes, nodes, roster
         self._followers: dict[int, _Follower] = {}
         self._followed: dict[int, Any] = {}  # what each neighbour has last been asked for, in which session
         self._news: set[Life] = set()
@@ -58,6 +64,20 @@ class Relay:
 
     def follow_anew(self) -> None:
         self._followed.clear()
+
+    def signed(self, entry: Entry) -> Entry:
+        if not self._roster:
+            return entry
+        return entry._replace(signature=self._roster.sign("update", self.history.base[:2], entry[:-1]))
+
+    def verify(self, entries: Iterable[Entry], base: Base) -> None:
+        if roster := self._roster:
+            for entry in entries:
+                if not roster.has_signed(entry.origin, entry.signature, "update", base[:2], entry[:-1]):
+                    raise Forgery(f"an update that node {entry.origin} has not signed")
+
+    def forget(self, neighbour: int) -> None:
+        self._followers.pop(neighbour, None)
 
     def add(self, entry: Entry) -> bool:
         if added := self.history.add(entry):
@@ -102,25 +122,28 @@ class Relay:
             return []
         heads = message.get("heads", list)
         if not all(
-            isinstance(head, list) and len(head) == 8 and all(map(is_count, head[6:])) for head in heads
+            isinstance(head, list) and len(head) in (8, 9) and all(map(is_count, head[6:8])) for head in heads
         ):
             raise WireError("updates of the wrong shape")
         indices, values = (
             _cut(message.parts[name], heads, at) for name, at in (("indices", 6), ("values", 7))
         )
         entries = [
-            Entry.read([*head[:6], *parts], self._nodes, self.largest)
+            Entry.read([*head[:6], *parts, *(head[8:] or [b""])], self._nodes, self.largest)
             for head, *parts in zip(heads, indices, values, strict=True)
         ]
-        if len(self.history.chains.keys() | {entry[:2] for entry in entries}) > _MOST_LIVES * self._nodes:
+        if len(self.history.chains.keys() | {entry[:2] for entry in entries}) > _MOST_LIVES * len(
+            self._nodes.graph
+        ):
             raise WireError("updates from too many lives")
+        self.verify(entries, self.history.base)
         if follower := self._followers.get(neighbour):  # so that they are not sent back
             follower.counts |= {e[:2]: max(e.number, follower.counts.get(e[:2], 0)) for e in entries}
         return [entry for entry in entries if entry[:2] != self.life and self.add(entry)]
 
     def _follow(self, neighbour: int) -> None:
         via, history = self._routes.via, self.history
-        origins = [node for node in range(self._nodes) if via.get(node, neighbour) == neighbour]
+        origins = [node for node in sorted(self._nodes.graph) if via.get(node, neighbour) == neighbour]
         if self._followed.get(neighbour) != (asked := [self._links[neighbour].session, origins]):
             self._followed[neighbour], wanted = asked, set(origins)
             counts = [[*life, chain.count] for life, chain in history.chains.items() if life[0] in wanted]
@@ -137,7 +160,7 @@ class Relay:
                 follower.counts |= {life: entries[-1].number} if entries else {}
         most = max(1, min(_MOST_IN_A_MESSAGE, CHUNK // self.largest))
         for some in (batch[start : start + most] for start in range(0, len(batch), most)):
-            heads = [[*entry[:6], len(entry.indices), len(entry.values)] for entry in some]
+            heads = [[*e[:6], len(e.indices), len(e.values), *filter(None, [e.signature])] for e in some]
             parts = {"indices": b"".join(e.indices for e in some), "values": b"".join(e.values for e in some)}
             self._links.send(
                 [neighbour], Message("updates", {"base": _tag(self.history.base), "heads": heads}, parts)

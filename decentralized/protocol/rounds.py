@@ -1,7 +1,7 @@
 """A round on the wire: `begin` sends this node's message, and `finish` waits for the neighbours'."""
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 
 from decentralized.errors import WireError
@@ -22,7 +22,7 @@ class Rounds:
     def __init__(self, links: Links, membership: Membership, meetings: Meetings, schedule: Schedule) -> None:
         self._meetings = meetings
         self._links, self._membership, self._schedule = links, membership, schedule
-        self._queues: dict[int, deque[Message]] = {n: deque() for n in links.neighbours}
+        self._queues: dict[int, deque[Message]] = defaultdict(deque)
         self._silent_since: dict[int, int] = {}  # the first round that has had no news from a neighbour
 
     def degree(self, round: int) -> int:
@@ -74,7 +74,7 @@ class Rounds:
         self._silent_since = dict.fromkeys(told, round + 1) | self._silent_since
         # Reading them all in one go, and just before they are mixed, keeps code and data in the cache.
         until = round if settings.mode == "sync" else math.inf
-        for neighbour, queue in self._queues.items():
+        for neighbour, queue in sorted(self._queues.items()):
             while queue and queue[0].fields["round"] <= until:
                 links.actions.append(Deliver(neighbour, queue.popleft()))
 

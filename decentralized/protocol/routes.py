@@ -1,6 +1,7 @@
 """Link-state routing: which nodes can be reached, by which neighbour, and how far each has come."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -32,12 +33,13 @@ class Routes:
     def __init__(self, links: Links, membership: Membership, schedule: Schedule) -> None:
         self.via: dict[int, int] = {}  # the neighbour on a shortest path to each node that can be reached
         self.stalled: set[int] = set()  # neighbours that are connected, and pass nothing on
+        self.forgers: set[int] = set()  # and those that have passed on a forged update
         self.awaits_until = -math.inf  # a lost neighbour may yet come back
         self._links, self._membership, self._schedule = links, membership, schedule
         self._statuses: dict[int, Status] = {}
-        self._untold: dict[int, set[int]] = {n: set() for n in links.neighbours}
+        self._untold: dict[int, set[int]] = defaultdict(set)
         self._down_since: dict[int, float] = {}
-        self._is_stale = True
+        self._is_stale, self._version = True, schedule.version
 
     def __getitem__(self, node: int) -> Status:
         return self._statuses.get(node, _CALM)
@@ -50,6 +52,17 @@ class Routes:
     def retell(self, neighbour: int) -> None:
         self._untold[neighbour] |= self._statuses.keys()
 
+    def forget(self, neighbour: int) -> None:
+        self._untold.pop(neighbour, None)
+        self.stalled.discard(neighbour)
+
+    def unreached(self) -> frozenset[int]:
+        """The nodes to which the graph has a path, and its working links have none."""
+        if not self._statuses:
+            return frozenset()
+        self._search()
+        return self._schedule.part(self._links.node) - self.via.keys() - {self._links.node}
+
     def listeners(self) -> list[int]:
         """The neighbours that are there, and have a model."""
         return self._membership.ready(filter(self._links.alive, self._links.neighbours))
@@ -57,8 +70,12 @@ class Routes:
     def tick(self, ended: Callable[[int], bool]) -> bool:
         """Returns whether the routes may have changed."""
         links, listeners = self._links, self.listeners()
-        down = [n for n in links.neighbours if n not in listeners or n in self.stalled]
+        down = [n for n in links.neighbours if n not in listeners or n in self.stalled or n in self.forgers]
         self._down_since = {n: self._down_since.get(n, links.now) for n in down}
+        self.tell(down=tuple(sorted(down)))
+        if was_stale := self._is_stale or self._version != self._schedule.version:
+            self._is_stale, self._version = False, self._schedule.version
+            self._search()
         self.awaits_until = max(
             (
                 since + links.settings.time_to_start
@@ -67,10 +84,6 @@ class Routes:
             ),
             default=-math.inf,
         )
-        self.tell(down=tuple(down))
-        was_stale, self._is_stale = self._is_stale, False
-        if was_stale:
-            self._search()
         return was_stale
 
     def relay(self) -> None:
@@ -92,13 +105,15 @@ class Routes:
 
     def _may_return(self, neighbour: int, ended: Callable[[int], bool]) -> bool:
         link = self._links[neighbour]
+        if self._schedule.is_open and neighbour in self.via:  # it is back, by another link
+            return False
         return not (link.gone == "absent" or (link.gone and not link.failed) or ended(neighbour))
 
     def _keep(self, node: int, status: Status) -> None:
         self._is_stale |= status.down != self[node].down
         self._statuses[node] = status
-        for untold in self._untold.values():
-            untold.add(node)
+        for neighbour in self._links.neighbours:
+            self._untold[neighbour].add(node)
 
     def _search(self) -> None:
         """Breadth first. Of equally short ways, each node gets another, which spreads the load."""
@@ -126,8 +141,8 @@ class Routes:
                 [] | [_, _] as last,
                 bytes() as digest,
             ]:
-                if all(map(is_count, [node, version, stage, *down, *last])) and node < self._schedule.size:
-                    down = sorted(set(down).intersection(self._schedule.neighbours(node)))
+                if all(map(is_count, [node, version, stage, *down, *last])) and node in self._schedule:
+                    down = sorted(filter(self._schedule.__contains__, set(down)))
                     return node, Status(version, tuple(down), late, stage, tuple(last), digest[:32])
         raise WireError("a status of the wrong shape")
 

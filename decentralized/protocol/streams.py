@@ -14,8 +14,8 @@ from decentralized.codecs.entropy import Buffer
 from decentralized.errors import WireError
 from decentralized.protocol.message import Body, is_count, unpack_unwalked
 
-VERSION = 2
-CHUNK = 2**20
+VERSION = 3
+CHUNK = 2**18  # a broken connection loses at most this of a message
 MAX_HELD = 64
 _INLINE = 2**14  # a smaller chunk rides in the header: copying it costs less than a frame of its own
 
@@ -134,6 +134,11 @@ class Inbound:
         self._ahead_bytes = 0
         self._partial = bytearray()
         self._size = 0
+
+    @property
+    def is_midway(self) -> bool:
+        """Whether a message has begun to arrive."""
+        return bool(self._size)
 
     @property
     def held(self) -> list[int]:

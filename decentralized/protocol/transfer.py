@@ -19,7 +19,7 @@ from decentralized.protocol.message import Message
 
 MODEL, REPLICA, BLOB = "model", "replica", "blob"  # the live model, a public copy, and a file of the store
 COMMON = "common"  # the common model, with its history
-PIECE = 2**20 - 2**10  # with its head, it fits one packet
+PIECE = 2**20 - 2**10  # with its head, it fills whole packets
 _WINDOW = 4  # pieces asked of one neighbour at a time
 
 
@@ -47,7 +47,7 @@ class Transfer:
     def __init__(self, links: Links, membership: Membership) -> None:
         self._links, self._membership = links, membership
         self._downloads: dict[int, _Download] = {}
-        self._too_early: deque[Wanted] = deque(maxlen=2 * len(links.neighbours))
+        self._too_early: deque[Wanted] = deque(maxlen=max(256, 2 * len(links.neighbours)))
         self._given: dict[tuple[int, str], tuple[int, tuple[int, int]]] = {}  # in which round and session
 
     def fetch(self, source: int, kind: str, name: str, size: int) -> None:

@@ -21,6 +21,10 @@ class NodeFolder:
         self.log = path / "node.log"
         self.model = path / "model.safetensors"
         self.result = path / "result.json"
+        self.faults = path / "faults.json"
+        self.gathered = path / "gathered.json"
+        self.roster = path.parent.parent / "private" / f"{path.name}.json"
+        self.status = path / "status.json"
         self.checkpoints = path / "checkpoints"
         self.shared = path / "shared"
         self.tensorboard = path / "tensorboard"
@@ -35,6 +39,7 @@ class RunFolder:
         self.experiment = self.path / "experiment.toml"
         self.graph = self.path / "graph.edges"
         self.nodes = self.path / "nodes"
+        self.private = self.path / "private"  # in an open network: the site's keys
 
     @classmethod
     def create(cls, path: Path | str) -> Self:

@@ -10,7 +10,7 @@ from decentralized.records.run import number
 
 SCORES = ("accuracy", "reward", "loss")  # the first that a node logs is the one to show
 EXIT_CODES = {"complete": 0, "failed": 1, "degraded": 3, "interrupted": 130}
-_INTERNAL = ("format", "traceback", "final", "metrics", "missing", "runaways", "settings")
+_INTERNAL = ("format", "traceback", "final", "metrics", "missing", "apart", "part", "runaways", "settings")
 _OURS = {
     "format",
     "nodes",
@@ -19,6 +19,7 @@ _OURS = {
     "real_seconds",
     "startup_seconds",
     "missing",
+    "parts",
     "epsilon",
     "delta",
     "faulty",
@@ -47,9 +48,11 @@ def summarize(results: Iterable[dict[str, Any]], *, interrupted: bool = False) -
     results = sorted(results, key=lambda result: result["id"])
     finished = [result for result in results if result["status"] == "complete"]
     here = {result["id"] for result in results}
-    missing = sorted({node for result in finished for node in result.get("missing", [])} - here)
+    apart = {node for result in finished for node in result.get("apart", [])}
+    missing = sorted(apart.union(*(result.get("missing", []) for result in finished)) - here)
+    parts = _parts(finished, apart - here) if apart - (here - {result["id"] for result in finished}) else []
     if len(finished) == len(results):
-        status = "degraded" if missing else "complete"
+        status = "degraded" if missing or parts else "complete"
     elif interrupted or all(result["status"] != "failed" for result in results):
         status = "degraded" if finished and not interrupted else "interrupted"
     else:
@@ -66,12 +69,20 @@ def summarize(results: Iterable[dict[str, Any]], *, interrupted: bool = False) -
         "rounds": max((result.get("rounds", 0) for result in results), default=0),
         "bytes_sent": sum(result.get("bytes_sent", 0) for result in results),
         **({"missing": missing} if missing else {}),
+        **({"parts": parts} if parts else {}),
         **({"runaways": runaways} if runaways else {}),
         **consolidated,
         **_privacy(results),
         **_honest(results, finished),
     }
     return summary | _others({"accuracy": None} | means, summary) | {"nodes": [_entry(r) for r in results]}
+
+
+def _parts(finished: list[dict[str, Any]], elsewhere: set[int]) -> list[list[int]]:
+    """Of a network that has split. Nodes `elsewhere` that no part has are one more, for all that is known."""
+    parts = {tuple(result["part"]) for result in finished if "part" in result}
+    rest = elsewhere.union(result["id"] for result in finished).difference(*parts)
+    return sorted(map(list, parts)) + [sorted(rest)] * bool(rest)
 
 
 def _consolidated(finished: list[dict[str, Any]]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """An experiment file: the tables of every part, put together."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,9 +12,10 @@ from decentralized.peer.overrides import override
 from decentralized.peer.tables import ValidationSettings
 from decentralized.runner.tables import RunSettings, rate_by_round
 from decentralized.settings import Settings
-from decentralized.tasks.task import TaskTables, tables_of, task_class
+from decentralized.tasks.task import Placement, TaskTables, Workload, tables_of, task_class
 from decentralized.textfile import read_toml
-from decentralized.topology import Schedule
+from decentralized.topology import OpenGraph, Schedule
+from decentralized.topology.settings import DEFAULT_NODES
 
 if TYPE_CHECKING:
     from decentralized.peer.settings import PeerSettings
@@ -40,16 +41,28 @@ class Experiment:
     peer_tables: dict[str, Any]
     origin: str = field(default="", compare=False)  # how a message about it begins
     earlier: str | None = field(default=None, compare=False)  # the sharing method of the run that it resumes
+    is_open: bool = False  # sites join by invite. Then `graph.nodes` counts this site's.
 
     @classmethod
-    def read(cls, path: Path | None, overrides: Mapping[str, Any] | None = None) -> Self:
-        """With no file, the defaults, which are the demo. Files are relative to the one that names them."""
+    def read(
+        cls,
+        path: Path | None,
+        overrides: Mapping[str, Any] | None = None,
+        base: Mapping[str, Any] | None = None,
+    ) -> Self:
+        """With no file, the defaults, which are the demo. Files are relative to the one that names them.
+
+        An open network has a `base`: the tables that count where the file has none.
+        """
         tables = read_toml(path) if path else {}
         if path and not tables:
             raise InputError(f"{path}: has no settings. Was it saved? For the demo, name no file.")
         origin = f"{path}: " if path else ""
         try:
-            return cls._parse(override(tables, overrides or {}), path.parent if path else Path(), origin)
+            if base is not None:
+                tables = {**base, **override(tables, {}), "graph": {"nodes": 1}}
+            read = cls._parse(override(tables, overrides or {}), path.parent if path else Path(), origin)
+            return replace(read, is_open=base is not None)
         except InputError as error:
             from_flag = str(error).lower().startswith(tuple(f"{key.lower()}:" for key in overrides or {}))
             raise InputError(f"{'' if from_flag else origin}{error}") from None
@@ -74,7 +87,23 @@ class Experiment:
 
     @cached_property
     def schedule(self) -> Schedule:
+        if self.is_open or (self.run.simulation and self.run.simulation.listeners):
+            return OpenGraph()
         return self.run.graph.make_schedule(self.run.graph.build(self.run.seed), self.run.seed)
+
+    @property
+    def nodes(self) -> int:
+        """How many the launchers start: in an open network, this one."""
+        return self.run.graph.nodes or DEFAULT_NODES if self.schedule.is_open else self.schedule.size
+
+    def workload(self, site: Sequence[int], only: int | None = None) -> Workload:
+        """Reads the data of the `site`'s nodes, or `only` of one of them."""
+        placement = Placement.of(site, self.nodes)
+        if self.is_open:
+            placement = Placement({node: at for at, node in enumerate(site)}, len(site), True, True)
+        if only is not None:
+            placement = placement._replace(shares={only: placement.shares[only]})
+        return self.tables.prepare(placement, self.run.seed)
 
     def resuming(self, file: Path) -> Self:
         """If it names no sharing method, it goes on with that of the run which `file` describes."""
@@ -94,9 +123,7 @@ class Experiment:
 
         try:
             settings = PeerSettings.parse(
-                changing_graph=self.schedule.changes,
-                directed_graph=self.schedule.directed,
-                nodes=self.schedule.size,
+                schedule=self.schedule,
                 earlier=self.earlier,
                 init=self.run.init,
                 network=self.run.network,
@@ -104,10 +131,10 @@ class Experiment:
                 private=self.run.personal.layers if self.run.personal else (),
                 **self.peer_tables,
             )
-            settings.check_run(self.schedule.size, self.run.rounds)
+            settings.check_run(self.schedule.most, self.run.rounds)
             if self.run.consolidate:
                 settings.refuse_consolidation()
-            for reason in _refusals(self.run, self.tables, settings, self.schedule.size):
+            for reason in _refusals(self.run, self.tables, settings, self.schedule.most):
                 raise InputError(reason)
         except InputError as error:
             raise InputError(f"{self.origin}{error}") from None
@@ -133,7 +160,7 @@ class Experiment:
                 k: v for k, v in table.items() if isinstance(v, str) and usercode.is_reference(v)
             }
         tables = self.run.model_dump(exclude_none=True) | self.tables.model_dump(exclude_none=True)
-        tables["graph"]["nodes"] = self.schedule.size
+        tables["graph"]["nodes"] = self.nodes
         return tables | described
 
 

@@ -47,15 +47,14 @@ class Job:
 
     def run(self, node: Node) -> None:
         experiment, config, host = self.experiment, node.config, node.config.host
-        where = f"at {host.addresses[config.node]}" if isinstance(host, SocketHost) else "simulated"
+        address = host.addresses.get(config.node) if isinstance(host, SocketHost) else None
+        where = f"at {address}" if address else "with no port"
         logger.info("node %d is process %d, %s", config.node, os.getpid(), where)
         if script := experiment.run.script:
             seed_all(node_seed(config.seed, config.node))
             _run_script(script.path, script.args)
             return
-        workload = self.workload or experiment.tables.prepare(
-            nodes=config.schedule.size, seed=config.seed, local=[config.node]
-        )
+        workload = self.workload or experiment.workload(config.progress.nodes, only=config.node)
         with _profiled(config.folder.path) if experiment.run.profile and config.folder else nullcontext():
             run_experiment(experiment, self.settings or experiment.peer_settings(), workload, config.node)
 

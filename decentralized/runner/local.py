@@ -16,9 +16,10 @@ from decentralized.records.folder import RunFolder
 from decentralized.records.summary import summarize
 from decentralized.runner.display import Display
 from decentralized.runner.experiment import Experiment
+from decentralized.runner.open_site import OpenSite
 from decentralized.runner.options import Options
 from decentralized.runner.run_lock import lock_run, write_experiment
-from decentralized.runner.site import Site
+from decentralized.runner.site import Site, check_size
 from decentralized.runner.supervisor import Supervisor
 from decentralized.topology import disconnection_warning
 
@@ -31,14 +32,24 @@ logger = logging.getLogger(__name__)
 def launch(experiment: Experiment, options: Options, started_at: float | None = None) -> dict[str, Any]:
     """Returns the summary. An InputError means that nothing was started or overwritten."""
     started_at = started_at or time.time()
+    check_size(experiment.run.graph.nodes, options)
     run, schedule = experiment.run, experiment.schedule
+    if run.simulation and run.simulation.listeners and not options.simulated:
+        raise InputError("simulation.listeners needs --engine simulate. Real sites use --listen and --join.")
     if warning := disconnection_warning(schedule.graph):
         logger.warning(warning)
     if run.simulation and not options.simulated:
         logger.warning("[simulation] has no effect without --engine simulate")
     with ExitStack() as stack:
-        site = None if options.simulated else Site.reserve(schedule, options, stack)
-        nodes = site.nodes if site else list(range(schedule.size))
+        site: Site | None = None
+        if not options.simulated:
+            site = (
+                OpenSite(experiment, options, stack)
+                if experiment.is_open
+                else Site.reserve(schedule, options, stack)
+            )
+        nodes = site.nodes if site else list(range(experiment.nodes))
+        is_whole = len(nodes) == experiment.nodes and not experiment.is_open
         job, progress = _prepare(experiment, nodes), ProgressTable(nodes)
         from decentralized.runner.processes import Processes  # these import torch
         from decentralized.runner.simulation import SimulatedNodes
@@ -50,8 +61,9 @@ def launch(experiment: Experiment, options: Options, started_at: float | None = 
         else:
             engine = SimulatedNodes(job, progress)
         tables = experiment.resolved(job.settings)
-        folder = lock_run(options, tables, schedule.graph, stack)
-        if site and len(nodes) < schedule.size:
+        folder = lock_run(options, tables, None if schedule.is_open else schedule.graph, stack)
+        if site and not is_whole:
+            site.settle(tables)
             new_id = site.run_id((run.seed, schedule.fingerprint, job.settings and job.settings.describe()))
         else:
             new_id = os.urandom(8).hex()
@@ -76,7 +88,7 @@ def launch(experiment: Experiment, options: Options, started_at: float | None = 
                 write_experiment(folder, tables | joined_with)
         except (OSError, InputError) as error:
             logger.warning("%s is out of date: %s", folder.summary, error)
-        if summary["status"] == "complete" and len(nodes) == schedule.size:
+        if summary["status"] == "complete" and is_whole:
             _keep_last_checkpoints(folder, nodes)
         return summary
 
@@ -103,11 +115,10 @@ def _prepare(experiment: Experiment, nodes: Sequence[int]) -> "Job":
             experiment.check_peer_keys()
             return Job(experiment, _threads(len(nodes)))
         settings = experiment.peer_settings()
-        size, seed = experiment.schedule.size, experiment.run.seed
-        workload = experiment.tables.prepare(nodes=size, seed=seed, local=nodes)
+        schedule, workload = experiment.schedule, experiment.workload(nodes)
         if (model := workload.check()) is not None:
-            degree = max(len(experiment.schedule.neighbours(node)) for node in nodes)
-            settings.sharing.check_model(settings.flatten(model), degree, size)
+            degree = 1 if schedule.is_open else max(len(schedule.neighbours(node)) for node in nodes)
+            settings.sharing.check_model(settings.flatten(model), degree, schedule.size)
         return Job(experiment, _threads(len(nodes)), settings, workload)
     finally:
         gc.freeze()  # or the first collection would walk them all

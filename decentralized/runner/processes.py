@@ -26,6 +26,7 @@ from decentralized.records.summary import EXIT_CODES
 from decentralized.runner.job import Job, log_into_folders
 from decentralized.runner.site import Site
 from decentralized.runner.supervisor import STOP_SIGNALS
+from decentralized.topology import OpenGraph
 
 _TERM_GRACE = 5.0  # seconds
 
@@ -62,10 +63,11 @@ class Processes:
     def start(self, node: int, folder: NodeFolder) -> None:
         site, progress = self._site, self._progress
         schedule, seed = self._job.experiment.schedule, self._job.experiment.run.seed
+        schedule = OpenGraph(node) if schedule.is_open else schedule
         host = SocketHost(
             node, schedule, seed, site.addresses, site.keyrings[node], progress.ended, self._started_at
         )
-        config = NodeConfig(node, schedule, seed, folder, progress, host)
+        config = NodeConfig(node, schedule, seed, folder, progress, host, site.enrolment(node))
         arguments = (self._job, config, self._lifeline, self._inherited)
         process = self._context.Process(target=_live, args=arguments, name=f"node-{node}")
         sys.stdout.flush()
@@ -75,6 +77,7 @@ class Processes:
 
     def reap(self, timeout: float) -> dict[int, int]:
         wait([process.sentinel for process in self.running.values()], timeout)
+        self._site.refresh()
         ended = {
             node: code for node, process in self.running.items() if (code := process.exitcode) is not None
         }
@@ -122,7 +125,7 @@ def _live(job: Job, config: NodeConfig, lifeline: Connection, inherited: list[An
     _detach(lifeline)
     node = type(launched).node = job.node(config)
     log_into_folders()
-    os.environ.update(environment(config.node, config.schedule.size))
+    os.environ.update(environment(*config.place))
     torch.set_num_threads(job.threads)
     multiprocessing.set_start_method(None, force=True)  # how this node was started is not for its workers
     atexit._clear()  # those are the launcher's

@@ -30,7 +30,9 @@ _MAY_CHANGE = (
 )
 
 
-def lock_run(options: Options, tables: Mapping[str, Any], graph: nx.Graph, stack: ExitStack) -> RunFolder:
+def lock_run(
+    options: Options, tables: Mapping[str, Any], graph: nx.Graph | None, stack: ExitStack
+) -> RunFolder:
     """Other launchers are kept out of the folder until `stack` closes."""
     folder = RunFolder(options.out)
     resuming = options.resume and folder.experiment.is_file()
@@ -46,7 +48,8 @@ def lock_run(options: Options, tables: Mapping[str, Any], graph: nx.Graph, stack
         pass  # some network file systems have no locks
     if resuming:
         require_same(folder, tables, graph)
-    write_graph(graph, folder.graph)
+    if graph is not None:
+        write_graph(graph, folder.graph)
     write_experiment(folder, tables)
     return folder
 
@@ -59,7 +62,7 @@ def write_experiment(folder: RunFolder, tables: Mapping[str, Any]) -> None:
         temporary.write_text(tomli_w.dumps(tables), encoding="utf-8")
 
 
-def require_same(folder: RunFolder, tables: Mapping[str, Any], graph: nx.Graph) -> None:
+def require_same(folder: RunFolder, tables: Mapping[str, Any], graph: nx.Graph | None) -> None:
     """The folder's experiment is resolved anew, so that a key which a later version added has its default."""
     saved = Experiment.read(folder.experiment)
     before, now = flatten(saved.resolved()), flatten(tables)
@@ -75,5 +78,11 @@ def require_same(folder: RunFolder, tables: Mapping[str, Any], graph: nx.Graph) 
     done = folder.read_summary().get("rounds", 0) if folder.summary.exists() else 0
     if now.get("rounds", done) < done:
         raise InputError(f"--resume: {folder.path} has {done} rounds already, more than {now['rounds']}")
-    if not nx.utils.graphs_equal(nx.Graph(read_graph(folder.graph).edges), nx.Graph(graph.edges)):
+    if (graph is None) == folder.graph.exists():
+        raise InputError(
+            f"--resume: {folder.path} was run {'on a fixed graph' if graph is None else 'by invite'}"
+        )
+    if graph is not None and not nx.utils.graphs_equal(
+        nx.Graph(read_graph(folder.graph).edges), nx.Graph(graph.edges)
+    ):
         raise InputError(f"--resume: {folder.path} was run on another graph")

@@ -19,12 +19,13 @@ from decentralized.peer.progress import ProgressTable
 from decentralized.peer.rank import environment
 from decentralized.records.folder import NodeFolder, RunFolder
 from decentralized.records.summary import EXIT_CODES
+from decentralized.runner import limits
 from decentralized.runner.experiment import PEER_TABLES
 from decentralized.runner.job import Job, log_into_folders, logger
 from decentralized.simulator.network import Simulation
 from decentralized.simulator.node import Killed, SimulatedNode
 from decentralized.simulator.settings import SimulationSettings
-from decentralized.topology import write_graph
+from decentralized.topology import OpenGraph, write_graph
 
 T = TypeVar("T")
 
@@ -54,12 +55,18 @@ def simulate(
         raise InputError(f"simulate: function should be a function, not {function!r:.60}")
     for name in sorted(tables.keys() - _TABLES):
         raise InputError(f"simulate: {name} is unknown. {suggest(name, [*_TABLES, 'simulation', 'out'])}")
+    if isinstance(nodes, int):
+        limits.allow_simulated(nodes)
     schedule = unlaunched.make_schedule(graph, seed, nodes)
-    settings = SimulationSettings.parse(simulation, "simulation")  # type: ignore[arg-type]
-    settings.check_nodes(schedule.size)
+    settings, nodes = SimulationSettings.parse(simulation, "simulation"), schedule.size  # type: ignore[arg-type]
+    settings.check_nodes(nodes)
+    if settings.listeners:
+        if graph is not None:
+            raise InputError("simulate: with simulation.listeners, the nodes form their own graph")
+        schedule = OpenGraph()
     run = RunFolder.create(Path(out).expanduser().absolute()) if out else None
-    progress = ProgressTable(range(schedule.size))
-    results: list[T | None] = [None] * schedule.size
+    progress = ProgressTable(range(nodes))
+    results: list[T | None] = [None] * nodes
     errors: list[BaseException] = []
     joined_with: dict[str, Any] = {}
 
@@ -69,7 +76,8 @@ def simulate(
 
     def live(host: SimulatedNode) -> bool:
         folder = run.node(host.node) if run else None
-        node = Node(NodeConfig(host.node, schedule, seed, folder, progress, host), tables)
+        own, enrolment = network.world.place(host.node)
+        node = Node(NodeConfig(host.node, own, seed, folder, progress, host, enrolment), tables)
         if _live(node, host, script) != "complete" and (error := node.recorder.error):
             error.add_note(f"This happened in node {host.node}, after {host.now():.6g} virtual seconds.")
             errors.append(error)
@@ -77,14 +85,15 @@ def simulate(
         return not errors
 
     network, threads = (
-        Simulation(schedule, settings, seed, live, partial(environment, nodes=schedule.size)),
+        Simulation(nodes, schedule, settings, seed, live, partial(environment, nodes=nodes)),
         torch.get_num_threads(),
     )
     try:
         if run:
-            write_graph(schedule.graph, run.graph)
+            if not schedule.is_open:
+                write_graph(schedule.graph, run.graph)
             run.write_summary({"status": "running"})
-        for node in range(schedule.size):
+        for node in range(nodes):
             network.start(node)
         while network.running and not errors:
             network.run()
@@ -106,15 +115,14 @@ class SimulatedNodes:
     can_hang = False
 
     def __init__(self, job: Job, progress: ProgressTable) -> None:
-        run, self._schedule = job.experiment.run, job.experiment.schedule
+        run, nodes = job.experiment.run, job.experiment.nodes
         settings = run.simulation or SimulationSettings()
-        settings.check_nodes(self._schedule.size)
         if run.profile:
             raise InputError(
                 "--profile needs processes. To profile a simulation, use a sampler such as py-spy."
             )
-        variables = partial(environment, nodes=self._schedule.size)
-        self._network = Simulation(self._schedule, settings, run.seed, self._live, variables)
+        variables = partial(environment, nodes=nodes)
+        self._network = Simulation(nodes, job.experiment.schedule, settings, run.seed, self._live, variables)
         self._job, self._progress, self._began = job, progress, time.time()
         self._folders: dict[int, NodeFolder] = {}
         self._nodes: dict[int, Node] = {}
@@ -155,7 +163,8 @@ class SimulatedNodes:
 
     def _live(self, host: SimulatedNode) -> bool:
         id, seed = host.node, self._job.experiment.run.seed
-        config = NodeConfig(id, self._schedule, seed, self._folders[id], self._progress, host)
+        schedule, enrolment = self._network.world.place(id)
+        config = NodeConfig(id, schedule, seed, self._folders[id], self._progress, host, enrolment)
         self._nodes[id] = node = self._job.node(config)
         try:
             self._codes[id] = EXIT_CODES[_live(node, host, self._job.run)]

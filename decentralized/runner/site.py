@@ -2,17 +2,20 @@
 
 import hashlib
 import socket
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any
 
 from decentralized.errors import InputError
+from decentralized.protocol.roster import Enrolment
+from decentralized.runner import limits
 from decentralized.runner.options import DEFAULT_PORT, Options
 from decentralized.topology import Schedule
 from decentralized.transport.hosts import LOOPBACK, Address, HostEntry, place, read_hosts, reserve
 from decentralized.transport.keys import Keyring, new_secret
 
 
-@dataclass(frozen=True)
+@dataclass
 class Site:
     nodes: list[int]
     addresses: dict[int, Address]  # of all nodes, wherever they run
@@ -24,7 +27,8 @@ class Site:
         """The ports stay reserved until `stack` closes, so that a node can restart on its own."""
         nodes, addresses = _place(schedule.size, options)
         keyrings = _keyrings(schedule, nodes, options)
-        _allow_open_files(64 + 4 * len(nodes) + 12 * max(len(schedule.neighbours(node)) for node in nodes))
+        limits.allow_processes(len(nodes))
+        limits.allow_files(len(nodes), max(len(schedule.neighbours(node)) for node in nodes))
         sockets = []
         for node in nodes:
             try:
@@ -43,6 +47,23 @@ class Site:
         """The same on every machine of a run, though they have never spoken."""
         where = [(address.host, address.port) for address in self.addresses.values()]
         return hashlib.sha256(repr((settings, where)).encode()).hexdigest()[:16]
+
+    def settle(self, tables: dict[str, Any]) -> None:
+        """The run folder is there, with these settings."""
+
+    def enrolment(self, node: int) -> Enrolment | None:
+        """For a node that is about to start in an open network."""
+
+    def refresh(self) -> None:
+        """Called now and then while the nodes run."""
+
+
+def check_size(size: int | None, options: Options) -> None:
+    """Before a graph of that size is made, which takes long if it is huge."""
+    if size and options.simulated:
+        limits.allow_simulated(size)
+    elif size:
+        limits.allow_processes(len(_place(size, options)[0]) if options.hosts else size)
 
 
 def _place(size: int, options: Options) -> tuple[list[int], dict[int, Address]]:
@@ -82,12 +103,3 @@ def _keyrings(schedule: Schedule, nodes: list[int], options: Options) -> dict[in
         )
     secret = new_secret()  # never leaves this machine's memory
     return {node: Keyring.derive(secret, node, schedule.neighbours(node)) for node in nodes}
-
-
-def _allow_open_files(count: int) -> None:
-    with suppress(ImportError, ValueError, OSError):  # Windows has no such limit
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if 0 <= soft < count:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))

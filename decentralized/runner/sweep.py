@@ -17,6 +17,7 @@ from decentralized.runner.experiment import Experiment
 from decentralized.runner.local import launch
 from decentralized.runner.options import Options
 from decentralized.runner.run_lock import require_same
+from decentralized.runner.site import check_size
 from decentralized.usercode import traceback_of
 
 MAX_RUNS = 10_000
@@ -69,6 +70,7 @@ def plan(
         point = dict(zip(grid, values, strict=True))
         experiment = Experiment.read(file, {**fixed, **point, "seed": seed})
         folder = RunFolder(out / _name({**point, "seed": seed}))
+        check_size(experiment.run.graph.nodes, Options(folder.path))
         tables = experiment.resolved()
         if folder.experiment.is_file():
             require_same(folder, tables, experiment.schedule.graph)

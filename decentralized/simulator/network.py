@@ -8,6 +8,7 @@ import torch
 
 from decentralized.errors import NodeError
 from decentralized.simulator.node import Killed, SimulatedNode, World
+from decentralized.simulator.open import OpenWorld
 from decentralized.simulator.scheduler import Scheduler, Thread
 from decentralized.simulator.settings import Partition, SimulationSettings
 from decentralized.topology import Schedule
@@ -15,7 +16,7 @@ from decentralized.topology import Schedule
 _EPOCH = 2 * 10**12  # milliseconds, so that a stream's number takes as many bytes as a real one
 
 
-class Simulation(World):
+class Simulation:
     """`program` is the whole life of a node, and returns whether all went well. It raises only `Killed`.
 
     `environment(node)` gives the variables by which a node knows itself.
@@ -23,18 +24,24 @@ class Simulation(World):
 
     def __init__(
         self,
+        nodes: int,
         schedule: Schedule,
         settings: SimulationSettings,
         seed: int,
         program: Callable[[SimulatedNode], bool],
         environment: Callable[[int], Mapping[str, str]],
     ) -> None:
-        super().__init__(schedule, settings, seed, Scheduler(tuple(environment(0))))
+        settings.check_nodes(nodes)
+        self.scheduler = Scheduler(tuple(environment(0)))
+        self.world = (OpenWorld if schedule.is_open else World)(
+            nodes, schedule, settings, seed, self.scheduler
+        )
+        self.nodes = self.world.nodes
         self.running: set[int] = set()  # those that are alive, or are planned to come back
         self.exits: set[int] = set()  # for the caller of `run` to take
         self._program, self._environment = program, environment
         self._lives, self._planned = 0, Counter[int]()
-        self._late = {crash.node for crash in settings.crashes if not crash.at}
+        self._late = settings.late
         for crash in settings.crashes:
             self.scheduler.at(crash.at, self._crash, crash.node, crash.restart)
         for partition in settings.partitions:
@@ -44,12 +51,12 @@ class Simulation(World):
 
     def start(self, node: int) -> None:
         self.running.add(node)
-        self.ended.discard(node)
+        self.world.ended.discard(node)
         if node not in self._late:
             self._lives += 1
             stream = _EPOCH + int(1000 * self.scheduler.now) + 1000 * self._lives
             self.nodes[node] = life = SimulatedNode(
-                self, node, stream, Thread(self._environment(node), self.scheduler.main)
+                self.world, node, stream, Thread(self._environment(node), self.scheduler.main)
             )
             self.scheduler.spawn(life.thread, lambda: self._live(life), f"node-{node}")
 
@@ -87,8 +94,8 @@ class Simulation(World):
 
     def _retire(self, node: int) -> None:
         """Its neighbours need not wait for it, unless the caller of `run` starts it again at once."""
-        self.ended.add(node)
-        for neighbour in self.schedule.neighbours(node):
+        self.world.ended.add(node)
+        for neighbour in self.world.neighbours(node):
             if neighbour in self.nodes:
                 self.scheduler.at(self.scheduler.now, self.nodes[neighbour].serve)
 
@@ -119,10 +126,10 @@ class Simulation(World):
     def _split(self, partition: Partition, change: int) -> None:
         side, others = set(partition.nodes), partition.others
         for node in side:
-            for other in self.schedule.neighbours(node):
+            for other in self.world.reachable(node):
                 if other not in side and (others is None or other in others):
                     for end, far_end in ((node, other), (other, node)):
-                        self.cuts[end, far_end] += change
+                        self.world.cuts[end, far_end] += change
                         # Only missing heartbeats show a cut.
                         delay = self.nodes[end].timeout / 2 if change > 0 and end in self.nodes else 0.0
-                        self.scheduler.at(self.scheduler.now + delay, self.update, end, far_end)
+                        self.scheduler.at(self.scheduler.now + delay, self.world.update, end, far_end)

@@ -4,17 +4,20 @@ import math
 import random
 import time
 from collections import Counter, deque
-from collections.abc import Sequence
-from typing import Self
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Self
 
 from decentralized.codecs.entropy import Buffer
+from decentralized.protocol.links import Links
 from decentralized.protocol.machine import StateMachine
+from decentralized.protocol.roster import Enrolment, Roster
 from decentralized.protocol.settings import NetworkSettings
 from decentralized.simulator.scheduler import Scheduler, Thread
 from decentralized.simulator.settings import SimulationSettings
 from decentralized.topology import Schedule
 from decentralized.transport.emulation import LinkModel
-from decentralized.transport.transport import Arrival, wire_size
+from decentralized.transport.framing import slice_size, sliced, wire_size
+from decentralized.transport.transport import Arrival
 
 _LOOPBACK = 1e-4  # seconds that a packet takes at least
 
@@ -24,16 +27,32 @@ class Killed(BaseException):
 
 
 class World:
-    """What the nodes of a simulation share."""
+    """What the nodes of a simulation share. Its connections are the edges of a fixed graph."""
 
     def __init__(
-        self, schedule: Schedule, settings: SimulationSettings, seed: int, scheduler: Scheduler
+        self, nodes: int, schedule: Schedule, settings: SimulationSettings, seed: int, scheduler: Scheduler
     ) -> None:
-        self.schedule, self.settings, self.seed, self.scheduler = schedule, settings, seed, scheduler
+        self.size, self.schedule, self.settings, self.seed = nodes, schedule, settings, seed
+        self.scheduler = scheduler
         self.nodes: dict[int, SimulatedNode] = {}  # those that are alive
         self.ended: set[int] = set()  # for good
         self.cuts: Counter[tuple[int, int]] = Counter()
         self.random = random.Random(seed)
+
+    def place(self, node: int) -> tuple[Schedule, Enrolment | None]:
+        """For a node that starts."""
+        return self.schedule, None
+
+    def neighbours(self, node: int) -> Collection[int]:
+        """Those with which it has a connection, or would have if both were up."""
+        return self.schedule.neighbours(node)
+
+    def reachable(self, node: int) -> Collection[int]:
+        """Those with which it could ever have one."""
+        return self.schedule.neighbours(node)
+
+    def dial(self, node: int, links: Links) -> None:
+        """Make and end connections as the node wishes."""
 
     def update(self, node: int, neighbour: int) -> None:
         """Let a node notice whether its connection to a neighbour is up."""
@@ -43,7 +62,7 @@ class World:
 
 
 class SimulatedNode:
-    """Steps only move its own clock ahead. As in a process, it reads packets only while it waits for some."""
+    """Steps only move its own clock ahead. It reads packets only while it waits for some."""
 
     def __init__(self, world: World, node: int, stream: int, thread: Thread) -> None:
         self.node, self.stream, self.thread = node, stream, thread
@@ -53,7 +72,7 @@ class SimulatedNode:
         self._world, self._scheduler = world, world.scheduler
         self._step = world.settings.step_seconds(node)
         self._time = self._cpu = 0.0
-        self._troubles = dict.fromkeys(world.schedule.neighbours(node), "no connection")
+        self._troubles = dict.fromkeys(world.reachable(node), "no connection")
         self._machine: StateMachine | None = None  # while it waits for packets
         self._asleep, self._naps = False, 0
         self._timer = math.inf
@@ -68,15 +87,21 @@ class SimulatedNode:
     def sleep(self, seconds: float) -> None:
         self._suspend(self.now() + seconds)
 
-    def open(self, settings: NetworkSettings) -> Self:
+    def open(self, settings: NetworkSettings, roster: Roster | None) -> Self:
         world = self._world
-        self._links = LinkModel(settings, world.seed * world.schedule.size + self.node)
+        self._links = LinkModel(settings, world.seed * world.size + self.node)
         self.sleep(0)
         self.is_open, self.timeout = True, settings.timeout
-        for neighbour in world.schedule.neighbours(self.node):
+        for neighbour in world.neighbours(self.node):
             self._scheduler.at(self._time, world.update, self.node, neighbour)
             self._scheduler.at(self._time, world.update, neighbour, self.node)
         return self
+
+    def attend(self, machine: StateMachine, lock: Any, chores: Callable[[], None]) -> None:
+        """It has no thread, and writes no status."""
+
+    def troubles(self) -> Mapping[int, str]:
+        return {}
 
     def drive(self, machine: StateMachine) -> None:
         self._suspend(self.now(), machine)
@@ -84,14 +109,14 @@ class SimulatedNode:
     def flush(self, machine: StateMachine) -> None:
         self._scheduler.at(self.now(), self._send, machine)
 
-    def reserve(self, packets: int) -> None:
+    def reserve(self, size: int) -> None:
         """The protocol's window bounds the inbox."""
 
     def close(self) -> None:
         if self.is_open:
             self.is_open, now = False, self._scheduler.now
             self.inbox.clear()
-            for neighbour in self._world.schedule.neighbours(self.node):
+            for neighbour in self._world.neighbours(self.node):
                 drained = self._links.carry(neighbour, [], now)[0] + self._world.settings.jitter_ms / 1000
                 self._scheduler.at(drained + 2 * _LOOPBACK, self._world.update, neighbour, self.node)
 
@@ -169,9 +194,12 @@ class SimulatedNode:
         while machine.outbox and self.is_open:
             send = machine.outbox.popleft()
             connected = send.neighbour not in self._troubles
-            machine.sent(send, wire_size(send.frames, encrypted=True) if connected else 0)
+            size = wire_size(sliced(send.frames, slice_size(self.timeout)), encrypted=True)
+            machine.sent(send, size * connected)
             if connected:
                 self._carry(send.neighbour, send.frames)
+        if machine.overlay and self.is_open:
+            self._world.dial(self.node, machine.links)
 
     def _carry(self, neighbour: int, frames: Sequence[Buffer]) -> None:
         world, draw = self._world, self._world.random.random

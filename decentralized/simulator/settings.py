@@ -46,6 +46,17 @@ class SimulationSettings(Settings):
     duplication: float = Field(0.0, ge=0, le=1)
     crashes: list[Crash] = Field(default_factory=list)
     partitions: list[Partition] = Field(default_factory=list)
+    listeners: list[NonNegativeInt] | None = None  # with these, the network is open, and the others only dial
+
+    @model_validator(mode="after")
+    def _founded(self) -> Self:
+        if self.listeners is not None and (0 not in self.listeners or 0 in self.late):
+            raise ValueError("node 0 founds the network, so it must be among the listeners, and not late")
+        return self
+
+    @property
+    def late(self) -> set[int]:
+        return {crash.node for crash in self.crashes if not crash.at}
 
     def step_seconds(self, node: int) -> float | None:
         """None if time is measured."""
@@ -57,6 +68,7 @@ class SimulationSettings(Settings):
 
     def check_nodes(self, nodes: int) -> None:
         named = {
+            "listeners": self.listeners or [],
             "crashes": [crash.node for crash in self.crashes],
             "partitions": [node for cut in self.partitions for node in (*cut.nodes, *(cut.others or ()))],
         }

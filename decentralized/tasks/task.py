@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 from decentralized.errors import InputError, suggest
 from decentralized.settings import Settings
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import torch
 
 AllGather = Callable[[str, Any], dict[int, Any]]
-"""`gather(tag, value)` gives every node's small value by id. Late nodes are absent, and none is trusted."""
+"""`gather(tag, value)` gives every node's small value by id. A late node's is absent, and none is trusted."""
 
 # Their tables and their class. By name, so that a run imports only the kind that it uses.
 _KINDS = {
@@ -24,6 +24,20 @@ _KINDS = {
     "text": ("text.tables:TextTables", "text.task:Tuning"),
     "rl": ("rl.tables:RlTables", "rl.task:Reinforcement"),
 }
+
+
+class Placement(NamedTuple):
+    """Whose data is to be read here."""
+
+    shares: Mapping[int, int]  # by node: the number of its file, or of its part of a data set
+    size: int  # how many shares there are
+    has_others: bool = False  # other sites read data of their own
+    is_open: bool = False  # and any may come
+
+    @classmethod
+    def of(cls, local: Collection[int], nodes: int) -> Placement:
+        """Of some of the nodes of a fixed graph."""
+        return cls({node: node for node in local}, nodes, len(local) < nodes)
 
 
 class Task(Protocol):
@@ -77,8 +91,8 @@ class TaskTables(Settings, ABC):
         return self.model_copy(update=tables)
 
     @abstractmethod
-    def prepare(self, *, nodes: int, seed: int, local: Sequence[int]) -> Workload:
-        """Read and check the data of the `local` nodes."""
+    def prepare(self, placement: Placement, seed: int) -> Workload:
+        """Read and check the data."""
 
     def forks(self) -> bool:
         """Whether nodes can be forked from a process that has checked the workload."""

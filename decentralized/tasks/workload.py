@@ -1,7 +1,8 @@
 """Samples for the nodes of one machine: one data set dealt out, or each node's own."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
@@ -15,7 +16,7 @@ from decentralized.tasks.data.samples import Samples
 from decentralized.tasks.data.settings import SplitSettings, names_a_node
 from decentralized.tasks.data.summary import DataSummary, check_classes
 from decentralized.tasks.settings import ReplaySettings, TrainSettings
-from decentralized.tasks.task import AllGather, Task, TaskTables, Workload, task_class
+from decentralized.tasks.task import AllGather, Placement, Task, TaskTables, Workload, task_class
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -41,10 +42,21 @@ class RawData(NamedTuple):
     summary: DataSummary
     pixels: bool = False
 
+    @property
+    def can_be_told(self) -> bool:
+        return len(msgpack.packb(self.summary.model_dump())) <= MAX_SUMMARY_BYTES
+
     def encoded(self, summaries: Mapping[str, DataSummary] | None = None) -> NodeData:
         """As `summaries` agree, or else by its own alone."""
         encoding = Encoding.agreed(summaries or {self.train.origin: self.summary}, pixels=self.pixels)
-        return NodeData(encoding.apply(self.train), encoding.apply(self.test), encoding)
+        try:
+            return NodeData(encoding.apply(self.train), encoding.apply(self.test), encoding)
+        except KeyError as label:
+            raise InputError(
+                f"{self.train.origin}: has the class {label}, which the network's model lacks. "
+                f"Its classes were fixed when it started: {', '.join(encoding.classes or ()):.200}. "
+                "Leave those samples out."
+            ) from None
 
 
 class Trusted(NamedTuple):
@@ -98,13 +110,18 @@ class SampleTables(TaskTables):
     def is_per_node(self) -> bool:
         return names_a_node(self.data.path)
 
-    def prepare(self, *, nodes: int, seed: int, local: Sequence[int]) -> Workload:
+    def prepare(self, placement: Placement, seed: int) -> Workload:
+        shares, nodes = placement.shares, placement.size
         if self.is_per_node():
-            sites = {node: self._read(node, nodes, seed) for node in local}
-            return OwnData.checked(self._recipe(seed, None), sites, nodes)
+            sites = {node: self._read(share, nodes, seed) for node, share in shares.items()}
+            return OwnData.checked(self._recipe(seed, None), sites, placement)
         raw = self._read(0, nodes, seed)
         if not len(raw.train):
             raise InputError(f"{raw.train.origin}: has no samples to train on")
+        if placement.is_open or (placement.has_others and raw.can_be_told):  # their data set may be another
+            parts = partition(raw.train, self.data, nodes, seed)
+            sites = {node: raw._replace(train=parts[share]) for node, share in shares.items()}
+            return OwnData.checked(self._recipe(seed, raw.train), sites, placement, dealt=True)
         if self.has_classes:
             check_classes({raw.train.origin: raw.summary})
         whole, recipe = raw.encoded(), self._recipe(seed, raw.train)
@@ -154,22 +171,28 @@ class OwnData:
     example: NodeData
     classes_of: int | None
     """The classes are still to be checked, once so many nodes have told theirs."""
+    is_open: bool = False
+    dealt: bool = False
+    """A summary is of a site's whole data set, so equal ones count once."""
 
     @classmethod
-    def checked(cls, recipe: Recipe, sites: dict[int, RawData], nodes: int) -> Self:
+    def checked(
+        cls, recipe: Recipe, sites: dict[int, RawData], placement: Placement, dealt: bool = False
+    ) -> Self:
         """Holds the agreement among the local nodes in advance, so that odd files show before the start."""
         summaries = {site.train.origin: site.summary for site in sites.values()}
         for site in sites.values():
-            if len(msgpack.packb(site.summary.model_dump())) > MAX_SUMMARY_BYTES:
+            if not site.can_be_told:
                 raise InputError(
-                    f"{site.train.origin}: has too many columns or classes for a file per node: "
+                    f"{site.train.origin}: has too many columns or classes to tell the other nodes: "
                     f"their names and moments may take {MAX_SUMMARY_BYTES:,} bytes"
                 )
             site.encoded()
         has_classes = recipe.tables.has_classes
         largest = max(sites.values(), key=lambda site: len(site.train))
-        if len(sites) < nodes:  # so not all classes are known yet
-            return cls(recipe, sites, largest.encoded(summaries), nodes if has_classes else None)
+        if placement.is_open or len(sites) < placement.size:  # so not all classes are known yet
+            told = placement.size if has_classes and not placement.is_open else None
+            return cls(recipe, sites, largest.encoded(summaries), told, placement.is_open, dealt)
         if not len(largest.train):
             raise InputError("data.path: no node has any samples to train on")
         example = largest.encoded(summaries)
@@ -185,14 +208,17 @@ class OwnData:
     def task(self, node: int, gather: AllGather) -> Task:
         site = self.sites[node]
         heard = gather("data", site.summary.model_dump())
-        summaries = {
-            other: DataSummary.received(value, other) for other, value in heard.items() if other != node
-        }
-        summaries[node] = site.summary
-        named = {f"node {other}": summaries[other] for other in sorted(summaries)}
+        named: dict[str, DataSummary] = {}
+        for other, value in heard.items():
+            if not (self.dealt and any(value == known.model_dump() for known in named.values())):
+                with suppress(*(InputError, NodeError) * self.is_open):  # a misfit stops only itself
+                    more = {f"node {other}": DataSummary.received(value, other)}
+                    if self.is_open and named:
+                        Encoding.agreed(dict([next(iter(named.items()))]) | more, pixels=False)
+                    named |= more
         try:
             data = site.encoded(named)
-            if len(named) == self.classes_of:
+            if len(heard) == self.classes_of:
                 check_classes(named)
         except InputError as error:
             raise NodeError(str(error)) from None

@@ -2,12 +2,14 @@
 
 from decentralized.topology.files import read_graph, write_graph
 from decentralized.topology.measures import describe, disconnection_warning
+from decentralized.topology.open import OpenGraph
 from decentralized.topology.schedule import Schedule, Static
 from decentralized.topology.settings import GraphSettings
 from decentralized.topology.specs import make_graph
 
 __all__ = [
     "GraphSettings",
+    "OpenGraph",
     "Schedule",
     "Static",
     "describe",

@@ -5,7 +5,7 @@ import random
 from abc import ABC, abstractmethod
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -24,14 +24,22 @@ class Contacts(NamedTuple):
 
 
 class Schedule(ABC):
-    """A choice, for each round, among the links of one graph."""
+    """A choice, for each round, among the links of one graph. It also names sets of nodes by bit masks."""
 
     changes = True
     directed = False  # a node hears from others than it sends to
+    is_open = False  # the graph itself changes, as members come and go
+    version = 0  # counts those changes
 
     def __init__(self, graph: nx.Graph) -> None:
-        self.size = len(graph)
-        self.graph = graph
+        self.graph, self.most = graph, len(graph)  # nodes that it can ever have
+
+    def __contains__(self, node: object) -> bool:
+        return type(node) is int and node in self.graph
+
+    @property
+    def size(self) -> int:
+        return self.most
 
     @cached_property
     def fingerprint(self) -> str:
@@ -42,6 +50,45 @@ class Schedule(ABC):
     def mean_degree(self) -> float:
         """How many neighbours a node sends to in the first round."""
         return sum(len(self.contacts(node, 1).targets) for node in range(self.size)) / self.size
+
+    @cached_property
+    def diameter(self) -> int:
+        """In hops, and at most twice too high. Where the links change, the number of nodes."""
+        if self.changes:
+            return self.size
+        firsts = [min(part) for part in nx.connected_components(self.graph)]
+        return 2 * (sum(1 for _ in nx.bfs_layers(self.graph, firsts)) - 1)
+
+    def part(self, node: int) -> frozenset[int]:
+        """The nodes that it has a path to, itself included."""
+        return self._parts[node][0]
+
+    def part_mask(self, node: int) -> int:
+        return self._parts[node][1]
+
+    def bit(self, node: int) -> int:
+        return 1 << node
+
+    def nodes_in(self, mask: int) -> Iterator[int]:
+        """In the order of the ids."""
+        while mask:
+            yield (lowest := mask & -mask).bit_length() - 1
+            mask ^= lowest
+
+    def to_runs(self, mask: int) -> list[tuple[int, bytes]]:
+        """A mask as it travels: bit i of a run's bytes stands for its first node + i."""
+        mask >>= (first := next(self.nodes_in(mask)))
+        return [(first, mask.to_bytes(-(-mask.bit_length() // 8), "little"))]
+
+    def from_run(self, first: int, bits: bytes) -> int:
+        """0 if it names an unknown node."""
+        mask = int.from_bytes(bits, "little")
+        return mask << first if first + mask.bit_length() <= self.size else 0
+
+    @cached_property
+    def _parts(self) -> dict[int, tuple[frozenset[int], int]]:
+        parts = [(frozenset(part), sum(map(self.bit, part))) for part in nx.connected_components(self.graph)]
+        return {node: part for part in parts for node in part[0]}
 
     def _identity(self) -> tuple[object, ...]:
         rounds = [self.contacts(0, round) for round in range(1, 9)]

@@ -41,6 +41,7 @@ class EmulatedTransport:
         self._inner, self._settings, self._model = inner, settings, LinkModel(settings, seed)
         self._held: list[tuple[float, int, Arrival]] = []
         self._order = itertools.count()
+        self.dial, self.hang_up, self.guard = inner.dial, inner.hang_up, inner.guard
         self.reserve, self.close = inner.reserve, inner.close
 
     def send(self, neighbour: int, frames: Sequence[Buffer]) -> int:

@@ -48,6 +48,11 @@ class Address(NamedTuple):
             host = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
         return Address(host, self.port)
 
+    def nearby(self) -> "Address":
+        """Where its own machine reaches it, which behind address translation may not be at `host`."""
+        host = self.listening().host
+        return Address(LOOPBACK if host in ("0.0.0.0", "::") else host, self.port)
+
 
 def reserve(address: Address) -> tuple[Address, socket.socket]:
     """Check that a node can listen at `address`, or find it a port if that is 0. Raises OSError.
@@ -118,6 +123,15 @@ def place(machines: Sequence[HostEntry], total_nodes: int, base_port: int) -> li
             placements.append(Placement(len(placements), index, machine.host, port, machine.bind))
         next_port[machine.host] = max(first + count, next_port.get(machine.host, 0))
     return placements
+
+
+def parse_address(text: str) -> Address:
+    """From HOST:PORT. Raises ValueError."""
+    if not (found := _HOST_AND_PORT.fullmatch(text.strip())):
+        raise ValueError("should be HOST:PORT, such as alpha.example.org:29600 or [2001:db8::1]:29600")
+    if found["host"] in ("", "*") or _host(found["host"]) in ("0.0.0.0", "::"):
+        raise ValueError("name this machine as the other sites reach it, by its public name or address")
+    return Address(_host(found["host"]), 0 if found["port"] == "0" else _number(found["port"], "port") or 0)
 
 
 def _counts(machines: Sequence[HostEntry], total: int) -> list[int]:

@@ -3,14 +3,17 @@
 import hmac
 import os
 import secrets
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import zmq
 from zmq.utils import z85
 
-from decentralized.errors import InputError
+from decentralized.errors import InputError, WireError
+from decentralized.protocol.actions import Answer
+from decentralized.protocol.message import is_count
 from decentralized.textfile import read_text
 
 _FORMAT = "1"
@@ -89,3 +92,25 @@ def _read_key(path: Path, kind: str) -> bytes:
             if all(digit in "0123456789abcdefABCDEF" for digit in digits):
                 return bytes.fromhex(digits)
     raise InputError(f"{path}: not a {kind} key, as `decentralized keys` writes it")
+
+
+class KeyGate:
+    """Admits the neighbours in a fixed graph. With no `keys`, anyone can claim any id."""
+
+    def __init__(self, node: int, neighbours: Collection[int], keys: Keyring | None) -> None:
+        self._node, self._neighbours, self._keys = node, neighbours, keys
+
+    def greeting(self) -> Any:
+        return self._node
+
+    def answer(self, key: bytes | None, greeting: Any, date: float) -> Answer:
+        if not is_count(greeting):
+            raise WireError("a greeting of the wrong shape")
+        if greeting not in self._neighbours:
+            return Answer(None, f"in its graph, node {greeting} is no neighbour of node {self._node}")
+        if self._keys and key != self._keys.public[greeting]:
+            return Answer(None, f"it has another public key for node {greeting}")
+        return Answer(greeting)
+
+    def hear_answer(self, payload: Any) -> None:
+        """It has none."""

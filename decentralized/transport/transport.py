@@ -1,13 +1,16 @@
 """How bytes reach a neighbour, and the driver that runs the protocol over them."""
 
+import math
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from decentralized.codecs.entropy import Buffer
+from decentralized.protocol.actions import Contact
 from decentralized.protocol.machine import StateMachine
 
-_CURVE_OVERHEAD = 33  # bytes a frame: command name, nonce, flags and authenticator
+_NAP = 0.05  # seconds
 _MOST_AT_ONCE = 1024  # packets, so that a flood cannot keep a node from its round
 
 
@@ -21,6 +24,11 @@ class Arrival(NamedTuple):
 class Transport(Protocol):
     """Best effort: a packet may be lost, late or doubled. The protocol makes it reliable."""
 
+    def dial(self, contacts: Mapping[int, Contact]) -> None:
+        """From now on, dial just these nodes whenever there is no connection with them."""
+
+    def hang_up(self, neighbour: int) -> None: ...
+
     def send(self, neighbour: int, frames: Sequence[Buffer]) -> int:
         """Never blocks. Returns the bytes put on the wire: 0 if there was no connection to take them."""
 
@@ -33,14 +41,17 @@ class Transport(Protocol):
         This must not depend on a neighbour's Python code, which may be in a long step.
         """
 
-    def reserve(self, packets: int) -> None:
-        """Make room for this many unread packets from each neighbour."""
+    def reserve(self, size: int) -> None:
+        """Make room for this many unread bytes from each neighbour."""
+
+    def guard(self) -> None:
+        """End the connections that have brought more than that. Any thread may call this."""
 
     def close(self) -> None: ...
 
 
 class SocketDriver:
-    """Nothing runs in the background: packets are read, answered and resent only inside `drive`.
+    """Packets are read, answered and resent inside `drive`, and by a thread while the node takes its steps.
 
     A node with no neighbours has no `transport`. `ended` may know sooner than any timeout that a
     neighbour's process is over.
@@ -51,39 +62,77 @@ class SocketDriver:
     ) -> None:
         self.stream = time.time_ns() // 10**6
         self._transport, self._now, self._ended = transport, now, ended
+        self._chores: Callable[[], None] = lambda: None
+        self._wishes: Mapping[int, Contact] | None = None
+        self._error: Exception | None = None  # the thread's, for the next `drive` to raise
+        self._driven_at = -math.inf
+        self._closed = threading.Event()
+
+    def attend(self, machine: StateMachine, lock: Any, chores: Callable[[], None]) -> None:
+        self._chores = chores
+        if self._transport:
+            arguments = self._transport, machine, lock
+            threading.Thread(target=self._attend, args=arguments, daemon=True, name="network").start()
 
     def drive(self, machine: StateMachine) -> None:
+        if error := self._error:
+            self._error = None
+            raise error
+        self._catch_up(machine)
+        while not machine.needs_peer:
+            soon = machine.links.settings.grace / 2  # to notice a signal, or that a neighbour has ended
+            self._receive(machine, max(0.0, min(machine.wake_at - self._now(), soon)))
+            self._tick(machine)
+        self._driven_at = self._now()
+
+    def flush(self, machine: StateMachine) -> None:
+        if not (transport := self._transport):
+            return
+        while machine.outbox:
+            send = machine.outbox.popleft()
+            machine.sent(send, transport.send(send.neighbour, send.frames))
+        while machine.links.hung_up:
+            transport.hang_up(machine.links.hung_up.popleft())
+        if machine.overlay and machine.links.wishes is not self._wishes:
+            self._wishes = machine.links.wishes
+            transport.dial(self._wishes)
+
+    def troubles(self) -> Mapping[int, str]:
+        return self._transport.troubles() if self._transport else {}
+
+    def reserve(self, size: int) -> None:
+        if self._transport:
+            self._transport.reserve(size)
+
+    def close(self) -> None:
+        self._closed.set()
+        if self._transport:
+            self._transport.close()
+
+    def _attend(self, transport: Transport, machine: StateMachine, lock: Any) -> None:
+        while not self._closed.wait(_NAP):
+            transport.guard()
+            if self._now() - self._driven_at > _NAP and lock.acquire(blocking=False):
+                try:
+                    if not (self._closed.is_set() or self._error or len(machine.actions) > _MOST_AT_ONCE):
+                        self._catch_up(machine)
+                except Exception as error:
+                    self._error = error
+                finally:
+                    lock.release()
+
+    def _catch_up(self, machine: StateMachine) -> None:
         for _ in range(_MOST_AT_ONCE):  # what has arrived counts before any timeout
             if not self._receive(machine, 0.0):
                 break
-        while True:
-            machine.tick(self._now(), self._transport.troubles() if self._transport else {}, self._ended)
-            self.flush(machine)
-            if machine.needs_peer:
-                return
-            soon = machine.links.settings.grace / 2  # to notice a signal, or that a neighbour has ended
-            self._receive(machine, max(0.0, min(machine.wake_at - self._now(), soon)))
+        self._tick(machine)
 
-    def flush(self, machine: StateMachine) -> None:
-        while self._transport and machine.outbox:
-            send = machine.outbox.popleft()
-            machine.sent(send, self._transport.send(send.neighbour, send.frames))
-
-    def reserve(self, packets: int) -> None:
-        if self._transport:
-            self._transport.reserve(packets)
-
-    def close(self) -> None:
-        if self._transport:
-            self._transport.close()
+    def _tick(self, machine: StateMachine) -> None:
+        machine.tick(self._now(), self.troubles(), self._ended)
+        self.flush(machine)
+        self._chores()
 
     def _receive(self, machine: StateMachine, timeout: float) -> bool:
         if arrival := self._transport and self._transport.receive(timeout):
             machine.receive(self._now(), *arrival)
         return bool(arrival)
-
-
-def wire_size(frames: Sequence[Buffer], *, encrypted: bool) -> int:
-    """With ZMTP's flags and length, and with CURVE."""
-    sizes = [len(frame) + _CURVE_OVERHEAD * encrypted for frame in frames]
-    return sum(size + (2 if size < 256 else 9) for size in sizes)

@@ -2,7 +2,6 @@ import networkx as nx
 from hypothesis import given
 from hypothesis import strategies as st
 
-from decentralized.protocol.broadcast import by_node
 from tests.protocol.wires import Wires, faults
 
 graphs = st.builds(nx.gnp_random_graph, st.integers(1, 9), st.sampled_from([0.3, 0.6]), st.integers(0, 999))
@@ -11,7 +10,7 @@ values = st.lists(st.sampled_from([None, 0, 1.5, "a", b"b", [1, {"c": 2}]]), min
 
 def gather(wires, name, values, nodes=None):
     heard = wires.run({n: wires[n].broadcast.all_gather(name, values[n]) for n in nodes or wires.machines})
-    return {node: by_node(values) for node, values in heard.items()}
+    return {node: wires[node].broadcast.by_node(values) for node, values in heard.items()}
 
 
 @given(faults, graphs, values, st.sets(st.integers(1, 8), max_size=3))

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from decentralized import HandshakeError
-from decentralized.protocol.broadcast import LARGEST_VALUE, by_node
+from decentralized.protocol.broadcast import LARGEST_VALUE
 from decentralized.protocol.history import Base, History
 from decentralized.protocol.message import Message
 from decentralized.protocol.streams import CHUNK, VERSION
@@ -115,7 +115,7 @@ def tell(message):
 
 def gathers(wires):
     heard = wires.run({node: wires[node].broadcast.all_gather("afterwards", node) for node in (0, 1)})
-    return by_node(heard[0]) == {0: 0, 1: 1}
+    return wires[0].broadcast.by_node(heard[0]) == {0: 0, 1: 1}
 
 
 @pytest.mark.parametrize("kind", SOUND)

@@ -17,6 +17,7 @@ from decentralized.records.read import read_run
 from decentralized.runner.callbacks import Sabotage
 from decentralized.runner.experiment import Experiment
 from decentralized.runner.tables import FaultySettings, ScheduleSettings, rate_by_round
+from decentralized.tasks.task import Placement
 from decentralized.topology import GraphSettings
 from tests.network import Network, Quadratics
 
@@ -247,7 +248,7 @@ def test_trusted_data_comes_from_a_file_and_must_have_known_classes(tmp_path):
 
     def prepare(replay):
         tables = Experiment.read(None, {"data.path": f"{tmp_path}/{{node}}.csv", "replay": replay}).tables
-        return tables.prepare(nodes=2, seed=0, local=[0, 1])
+        return tables.prepare(Placement.of([0, 1], 2), 0)
 
     assert len(prepare({"path": f"{tmp_path}/good.csv"}).recipe.trusted.samples) == 10
     for replay, reason in [

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from decentralized.tasks.tables import SupervisedTables
+from decentralized.tasks.task import Placement
 
 
 @pytest.fixture(autouse=True)
@@ -22,7 +23,7 @@ def workload(tmp_path):
         tables = SupervisedTables.parse(
             {"data": data or {}, "model": model or {}, "train": train or {}, "eval": eval or {}}
         )
-        return tables.anchored(tmp_path).prepare(nodes=nodes, seed=seed, local=local or range(nodes))
+        return tables.anchored(tmp_path).prepare(Placement.of(local or range(nodes), nodes), seed)
 
     return make
 

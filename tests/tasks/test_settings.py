@@ -75,7 +75,8 @@ def test_a_data_setting_with_no_effect_gets_a_warning(caplog, table, idle):
 def test_preparing_imports_neither_torch_nor_sklearn():
     script = (
         "import sys; from decentralized.tasks.tables import SupervisedTables\n"
-        "SupervisedTables().prepare(nodes=2, seed=0, local=[0])\n"
+        "from decentralized.tasks.task import Placement\n"
+        "SupervisedTables().prepare(Placement.of([0], 2), 0)\n"
         "assert not {'torch', 'sklearn'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,7 +1,7 @@
 """One common model, which every node builds from the same sparse updates."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from decentralized.algorithms.hooks import Step, Update
 from decentralized.algorithms.parts import Context, Payload, View
 from decentralized.algorithms.sharing.base import Rule, Share
 from decentralized.algorithms.sharing.moments import SecondMoments
-from decentralized.algorithms.sharing.signs import SignedTopK
+from decentralized.algorithms.sharing.signs import SMALLEST_MESSAGE, SignedTopK
 from decentralized.compiled import DoublesOut, Floats, FloatsOut, Ints, compiled
 
 BETA = 0.88  # higher forgets less of what was not sent, and sends it later
@@ -21,6 +21,8 @@ FEWER_BYTES = 100  # than whole models to each neighbour
 LEAST_BUDGET = 12_000  # bytes a round, so that a small model shares a larger part
 
 _HEADERS = 125  # bytes that an update takes beside its payload, if it travels in a packet of its own
+_SIGNATURE = 66  # and in an open network
+_OPEN_DEGREE = 4  # there the budget is that of the default graph
 _FEW = 500  # values. Beyond these and a quarter of the model, one magnitude would not fit them all.
 _MANY = 16  # nodes. With more, updates would get too small, so the budget grows a little.
 _GRID = 2.0**-36  # float64 adds multiples of this exactly, up to a sum of 2¹⁷
@@ -48,6 +50,7 @@ class Broadcast(SignedTopK):
             return nodes - 1
 
     common = True
+    settings: Settings
     accumulator: Tensor  # e
     state = ("z", "accumulator", "k", "lead", "later", "skew", "moments")
 
@@ -58,16 +61,14 @@ class Broadcast(SignedTopK):
         self.skew = 0.0  # s, from 0 to 1; like `weight`
         self.lead = self.later = 0.0  # ρ, in x and after the first step
         self.present = 1.0  # the share of those n whose updates arrive
+        self._fixed, self._nodes = settings.alpha and self.k, 0
         if not (settings.alpha or settings.budget):
-            budget = max(4 * len(x) * context.degree / FEWER_BYTES, LEAST_BUDGET)
-            budget *= max(1.0, context.size / _MANY) ** 0.25
-            buffers = 4 * len(context.model.buffers) if context.model else 0
-            each = 0.98 * budget / max(1, context.size - 1) - _HEADERS
-            self.room = max(int(max(each - buffers, each / 2)), self.signs.smallest)
             self.k = self.most = min(len(x), max(len(x) // 4, _FEW))
-            self.k = min(self.k, self.room)
-        self.moments = SecondMoments(context, self.room or self.k)
-        self.room = self.room and self.room - self.moments.size
+        self.moments = SecondMoments(context)
+        self.resize(2 if context.is_open else context.size)  # no update is larger than one of two nodes
+        self.k = min(self.k, self.room + self.moments.size) if self.room else self.k
+        payload = self.room or 2 * self.k + len(x) // 100
+        self.largest = payload + self.moments.size + self.signs.smallest  # bytes
         self._before = torch.empty(0)
         self._gain, self._sent = 1.0, View(torch.empty(0), torch.empty(0, dtype=torch.int64))
 
@@ -75,10 +76,26 @@ class Broadcast(SignedTopK):
     def detour(self) -> tuple[Tensor, float] | None:  # type: ignore[override]
         return (self.accumulator, self.later) if self.later else None
 
-    @property
-    def largest(self) -> int:
-        """Bytes in a payload."""
-        return (self.room or 2 * self.k + len(self.z) // 100) + self.moments.size + self.signs.smallest
+    def resize(self, nodes: int, members: Collection[int] | None = None) -> None:
+        """Divide the budget among the updates of so many nodes. `members` are those that are still there."""
+        if members is not None:
+            self.moments.keep(members)
+        if nodes == self._nodes:
+            return
+        context, others, self._nodes = self.context, max(1, nodes - 1), nodes
+        buffers = 4 * len(context.model.buffers) if context.model else 0
+        if self._fixed:
+            room = 0
+        elif budget := self.settings.budget:
+            room = max(budget // others - buffers, SMALLEST_MESSAGE)
+        else:
+            degree = min(others, _OPEN_DEGREE) if context.is_open else context.degree
+            total = max(4 * len(self.z) * degree / FEWER_BYTES, LEAST_BUDGET)
+            total *= max(1.0, nodes / _MANY) ** 0.25
+            each = 0.98 * total / others - _HEADERS - _SIGNATURE * context.is_open
+            room = max(int(max(each - buffers, each / 2)), self.signs.smallest)
+        self.moments.resize(room or int(self._fixed or 0))
+        self.room = room - self.moments.size if room else None
 
     def before_step(self, step: Step) -> None:
         self.moments.optimizer = step.optimizer

@@ -1,5 +1,6 @@
 """Making the steps of Adam and its relatives comparable between nodes."""
 
+from collections.abc import Collection
 from itertools import accumulate
 from typing import Any
 
@@ -25,7 +26,7 @@ class SecondMoments:
     which a common v would give. On alike data the factor is near 1. Each update carries a few rows, in turn.
     """
 
-    def __init__(self, context: Context, room: int) -> None:
+    def __init__(self, context: Context) -> None:
         self.optimizer: torch.optim.Optimizer | None = None
         self._node, self._weights = context.node, context.model.weights if context.model else None
         matrices = [
@@ -33,8 +34,15 @@ class SecondMoments:
         ]
         self._ends = list(accumulate((rows for _, rows in matrices), initial=0))
         self._matrices = [at for at, _ in matrices]
-        self._rows = 0 if context.protected else min(self._ends[-1], int(_SHARE * room))
-        self._codes = np.zeros((context.size, self._ends[-1] * bool(self._rows)), np.uint8)
+        self._most, self._rows = 0 if context.protected else self._ends[-1], 0
+        self._codes: dict[int, np.ndarray] = {}  # of each node that has told any
+
+    def resize(self, room: int) -> None:
+        """To an update of so many bytes."""
+        self._rows = min(self._most, int(_SHARE * room))
+
+    def keep(self, nodes: Collection[int]) -> None:
+        self._codes = {node: codes for node, codes in self._codes.items() if node in nodes}
 
     @property
     def size(self) -> int:
@@ -43,7 +51,7 @@ class SecondMoments:
 
     @property
     def are_known(self) -> bool:
-        return bool(self._codes[self._node].any())
+        return self._node in self._codes
 
     def tell(self, round: int) -> bytes:
         if not (self._rows and self.optimizer and self._weights):
@@ -64,15 +72,16 @@ class SecondMoments:
 
     def hear(self, node: int, told: Buffer) -> None:
         first, codes = int.from_bytes(told[:4], "little"), np.frombuffer(told[4:], np.uint8)
-        if first + len(codes) > self._codes.shape[1]:
+        if first + len(codes) > self._most:
             raise WireError("second moments of rows that the model does not have")
-        self._codes[node, first : first + len(codes)] = codes
+        if codes.any():
+            self._codes.setdefault(node, np.zeros(self._most, np.uint8))[first : first + len(codes)] = codes
 
     def rescale(self, change: Tensor) -> Tensor:
         """In place."""
         assert self._weights is not None
-        roots, layers = _ROOTS[self._codes], self._weights.split(change)
-        own, total = roots[self._node], roots.sum(0)
+        roots = _ROOTS[np.stack([self._codes[node] for node in sorted(self._codes)])]
+        own, total, layers = _ROOTS[self._codes[self._node]], roots.sum(0), self._weights.split(change)
         factors = np.divide(own * np.count_nonzero(roots, 0), total, out=np.ones_like(own), where=own > 0)
         for at, start, end in zip(self._matrices, self._ends, self._ends[1:], strict=False):
             layers[at].flatten(1).mul_(torch.from_numpy(factors[start:end, None]))

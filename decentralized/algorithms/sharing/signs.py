@@ -17,7 +17,7 @@ from decentralized.codecs.indices import decode_indices, encode_indices
 from decentralized.compiled import Bytes, BytesOut, Floats, FloatsOut, Ints, IntsOut, compiled
 from decentralized.errors import InputError, WireError
 
-_SMALLEST_MESSAGE = 32  # bytes, enough for one value
+SMALLEST_MESSAGE = 32  # bytes, enough for one value
 _LARGEST_SCALE = (127 + 50) << 7  # 2⁵⁰ as a bfloat16; the wire refuses values whose squares overflow
 
 
@@ -47,7 +47,7 @@ class SignedTopK(Sharing):
             if self.budget is None:
                 return None
             buffers, copies = 4 * len(model.buffers) if model else 0, max(1, self.copies(neighbours, nodes))
-            if self.budget < (least := copies * (buffers + _SMALLEST_MESSAGE)):
+            if self.budget < (least := copies * (buffers + SMALLEST_MESSAGE)):
                 raise InputError(
                     f"sharing.budget: a node needs at least {least} bytes a round here, not {self.budget}"
                 )
@@ -88,7 +88,7 @@ class SparseSigns:
     """
 
     def __init__(self, sizes: Sequence[int]) -> None:
-        self.smallest = 8 * _SMALLEST_MESSAGE + 2 * len(sizes)  # bytes in a message that is worth its headers
+        self.smallest = 8 * SMALLEST_MESSAGE + 2 * len(sizes)  # bytes in a message that is worth its headers
         self._ends = np.cumsum(sizes, dtype=np.int64)
         self._length, self._cuts = sum(sizes), np.zeros(len(sizes) + 1, np.int64)
 

@@ -10,7 +10,6 @@ import networkx as nx
 
 from decentralized.peer.connection import Connection
 from decentralized.peer.consolidation.delivery import Delivery
-from decentralized.protocol.broadcast import by_node
 
 T = TypeVar("T")
 
@@ -50,7 +49,7 @@ class Group:
         self._polls += 1
         self._heard = b"".join(b"%b%x" % said for said in sorted(heard.items()))
         answers, cuts = {}, []
-        for node, said in by_node(heard).items():
+        for node, said in machine.group.by_node(heard).items():
             match said:
                 case [history, list() as gone, value] if history == self._history:
                     answers[node] = value

@@ -1,13 +1,13 @@
 """The tables of an experiment with `task = "rl"`, and what one machine prepares from them."""
 
 import importlib.util
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from decentralized.errors import InputError
 from decentralized.tasks.rl.settings import AgentSettings, EnvSettings, EpisodeEvalSettings
-from decentralized.tasks.task import AllGather, Task, TaskTables, Workload
+from decentralized.tasks.task import AllGather, Placement, Task, TaskTables, Workload
 
 if TYPE_CHECKING:
     from gymnasium import Env
@@ -19,12 +19,14 @@ class RlTables(TaskTables):
     agent: AgentSettings = AgentSettings()
     eval: EpisodeEvalSettings = EpisodeEvalSettings()
 
-    def prepare(self, *, nodes: int, seed: int, local: Sequence[int]) -> Workload:
+    def prepare(self, placement: Placement, seed: int) -> Workload:
         if importlib.util.find_spec("gymnasium") is None:
             raise InputError("task: 'rl' needs Gymnasium: pip install 'decentralized[rl]'")
         from decentralized.tasks.rl.environments import maker
 
-        makers = {node: maker(self.env, node=node, nodes=nodes, seed=seed) for node in local}
+        makers = {
+            n: maker(self.env, node=at, nodes=placement.size, seed=seed) for n, at in placement.shares.items()
+        }
         return Environments(makers, self.agent, self.eval.episodes, seed)
 
 

@@ -1,14 +1,13 @@
 """The tables of an experiment with `task = "text"`, and the texts that they name."""
 
 import importlib.util
-from collections.abc import Sequence
 
 from pydantic import Field
 
 from decentralized.errors import InputError
 from decentralized.tasks.data.samples import Samples
 from decentralized.tasks.data.summary import DataSummary
-from decentralized.tasks.task import Workload
+from decentralized.tasks.task import Placement, Workload
 from decentralized.tasks.text import corpus
 from decentralized.tasks.text.settings import AdapterSettings, BaseSettings, CorpusSettings, TuneSettings
 from decentralized.tasks.workload import RawData, SampleTables
@@ -26,10 +25,10 @@ class TextTables(SampleTables):
     def has_classes(self) -> bool:
         return self.model.objective == "classification"
 
-    def prepare(self, *, nodes: int, seed: int, local: Sequence[int]) -> Workload:
+    def prepare(self, placement: Placement, seed: int) -> Workload:
         if not all(map(importlib.util.find_spec, ("transformers", "peft"))):
             raise InputError("task: 'text' needs transformers and peft: pip install 'decentralized[text]'")
-        return super().prepare(nodes=nodes, seed=seed, local=local)
+        return super().prepare(placement, seed)
 
     def read(self, node: int, nodes: int, seed: int) -> RawData:
         train, test = corpus.load(self.data, node=node, labelled=self.has_classes)

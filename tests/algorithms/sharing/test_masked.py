@@ -10,7 +10,7 @@ from decentralized.algorithms.sharing.replicas import OutOfStep
 from decentralized.codecs.indices import encode_indices
 from decentralized.errors import InputError, WireError
 from decentralized.peer.settings import PeerSettings
-from tests.network import Network, Quadratics, Vector
+from tests.network import ONE_WAY, Network, Quadratics, Vector
 
 START = torch.tensor([1.0, 1, 0, 0])
 SPARSE = {"method": "masked", "sparsity": 0.7, "every": 3}
@@ -155,7 +155,7 @@ def test_a_snapshot_with_too_many_weights_is_never_mixed_in():
         ({"mixing": {"weights": "samples"}}, "a mean of its own"),
         ({"mixing": {"weights": "heterogeneity"}}, "a mean of its own"),
         ({"privacy": {"clip": 1, "noise": 1}}, "raw gradients"),
-        ({"changing_graph": True}, "static"),
+        ({"schedule": ONE_WAY}, "static"),
     ],
 )
 def test_unsound_combinations_are_refused(tables, reason):

@@ -11,7 +11,7 @@ from decentralized import rank, read_run
 from decentralized.algorithms import corrections, sharing
 from decentralized.errors import InputError
 from decentralized.peer.settings import PeerSettings
-from tests.network import Network, Quadratics, Vector
+from tests.network import ONE_WAY, Network, Quadratics, Vector
 
 OWN = f"{Path(__file__).parents[3] / 'run' / 'own_sharing.py'}:RoundRobin"
 CASES = {
@@ -77,9 +77,7 @@ def test_every_pair_that_is_not_refused_does_better_than_alone(case, correction)
 def test_the_strongest_drift_that_one_way_links_may_have_is_stable_on_many_nodes():
     problem, graph = Quadratics(32, length=2), {"spec": "complete", "schedule": "one-peer"}
     with pytest.raises(InputError, match=r"kappa = 0\.1 or less"):
-        PeerSettings.parse(
-            sharing="full", correction={"method": "drift", "kappa": 0.1001}, directed_graph=True
-        )
+        PeerSettings.parse(sharing="full", correction={"method": "drift", "kappa": 0.1001}, schedule=ONE_WAY)
     network = Network(32, graph, sharing="full", correction={"method": "drift", "kappa": 0.1})
     assert network.train(problem, 100, lr=0.05, steps=1).error(problem.optimum()) < 0.05
 
@@ -155,8 +153,8 @@ def test_a_restored_run_on_bad_links_has_the_bits_of_an_unbroken_one(case):
 @pytest.mark.parametrize(
     ("tables", "reason"),
     [
-        ({"sharing": "delta", "changing_graph": True}, "needs graph.schedule = 'static'"),
-        ({"sharing": "full", "correction": "drift", "directed_graph": True}, "kappa = 0.1 or less"),
+        ({"sharing": "delta", "schedule": ONE_WAY}, "needs graph.schedule = 'static'"),
+        ({"sharing": "full", "correction": "drift", "schedule": ONE_WAY}, "kappa = 0.1 or less"),
         ({"sharing": "choco", "correction": "drift"}, "diverges"),
         ({"sharing": "topk", "correction": "drift"}, "does not converge"),
         ({"sharing": "full", "correction": "tracking", "network": {"mode": "async"}}, "needs network.mode"),

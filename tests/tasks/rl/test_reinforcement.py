@@ -12,6 +12,7 @@ from decentralized.errors import InputError, NodeError
 from decentralized.records.checkpoints import Checkpoints
 from decentralized.runner.experiment import Experiment
 from decentralized.tasks.rl.tables import RlTables
+from decentralized.tasks.task import Placement
 
 READY = Path(__file__).parents[3] / "run"
 SMALL = {"hidden": [16], "envs": 2, "warmup": 10, "batch_size": 16, "local_steps": 2, "buffer": 25}
@@ -51,7 +52,7 @@ def nothing():
 
 def build(env=None, agent=SMALL, node=0, episodes=2):
     tables = RlTables.parse({"env": env or {}, "agent": agent, "eval": {"episodes": episodes}})
-    workload = tables.prepare(nodes=3, seed=0, local=[node])
+    workload = tables.prepare(Placement.of([node], 3), 0)
     workload.check()
     return workload.task(node, None)
 
@@ -78,7 +79,7 @@ def test_mixed_actions_are_learned_in_the_users_environment(own):
 @pytest.mark.parametrize(("name", "rounds", "floor"), [("cartpole", 30, 80), ("pendulum", 150, -500)])
 def test_the_ready_experiments_learn(name, rounds, floor):
     tables = Experiment.read(READY / f"{name}.toml", {"eval.episodes": 4}).tables
-    task = tables.prepare(nodes=1, seed=0, local=[0]).task(0, None)
+    task = tables.prepare(Placement.of([0], 1), 0).task(0, None)
     assert task.evaluate()["reward"] < floor
     for _ in range(rounds):
         task.train()
@@ -157,7 +158,8 @@ def test_preparing_and_plotting_import_no_torch():
         "import sys, decentralized.plots.day, decentralized.plots.shared\n"
         "assert 'gymnasium' not in sys.modules\n"
         "from decentralized.tasks.rl.tables import RlTables\n"
-        "RlTables().prepare(nodes=1, seed=0, local=[0])\n"
+        "from decentralized.tasks.task import Placement\n"
+        "RlTables().prepare(Placement.of([0], 1), 0)\n"
         "assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True, timeout=120)

@@ -3,6 +3,7 @@ import os
 
 import pytest
 
+from decentralized.tasks.task import Placement
 from decentralized.tasks.text.tables import TextTables
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -41,9 +42,7 @@ def prepared(base, texts, tmp_path):
         }
         tables |= {name: tables.get(name, {}) | table for name, table in given.items()}
         workload = (
-            TextTables.parse(tables)
-            .anchored(tmp_path)
-            .prepare(nodes=nodes, seed=0, local=local or range(nodes))
+            TextTables.parse(tables).anchored(tmp_path).prepare(Placement.of(local or range(nodes), nodes), 0)
         )
         workload.check()
         return workload
