@@ -6,7 +6,8 @@ from decentralized.errors import InputError
 
 _OURS = ("DECENTRALIZED_RANK", "DECENTRALIZED_SIZE")
 _TORCHRUN = ("RANK", "WORLD_SIZE")
-_SRUN = ("SLURM_PROCID", "SLURM_NTASKS")
+# Not SLURM_NTASKS: a batch script and the shell of salloc have that too, and each is one process.
+_SRUN = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
 
 
 def rank() -> int:
@@ -25,11 +26,7 @@ def environment(node: int, nodes: int) -> dict[str, str]:
 
 
 def _place() -> tuple[int, int]:
-    # A batch script inherits Slurm's task count too, but is one process: it belongs to no step.
-    in_batch_script = (
-        "SLURM_JOB_ID" in os.environ and not {"SLURM_STEP_ID", "SLURM_STEPID"} & os.environ.keys()
-    )
-    for names in (_OURS, _TORCHRUN) if in_batch_script else (_OURS, _TORCHRUN, _SRUN):
+    for names in (_OURS, _TORCHRUN, _SRUN):
         if all(name in os.environ for name in names):
             node, nodes = (os.environ[name].strip() for name in names)
             if not (node.isdecimal() and nodes.isdecimal() and int(node) < int(nodes)):

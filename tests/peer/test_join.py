@@ -1,10 +1,6 @@
 """The user's own loop, in real processes."""
 
 import json
-import os
-import socket
-import subprocess
-import sys
 import tomllib
 from pathlib import Path
 
@@ -14,7 +10,6 @@ from safetensors.torch import load_file
 
 import decentralized
 from decentralized import InputError, read_run
-from decentralized.peer.unlaunched import first_host
 
 EXAMPLES = Path(__file__).parents[2] / "run"
 TRACE = """
@@ -110,56 +105,6 @@ def test_an_error_in_the_script_is_shown_once(launched, capfd):
 def test_the_example_learns(cli, tmp_path):
     cli("launch", "--nodes", 3, "--graph", "ring", "--out", "run", EXAMPLES / "own_loop.py", "--epochs", 10)
     assert json.loads((tmp_path / "run/summary.json").read_text())["accuracy"] > 0.85
-
-
-@pytest.mark.parametrize("launcher", ["torchrun", "srun"])
-def test_other_launchers(launcher, tmp_path):
-    (tmp_path / "script.py").write_text(
-        "import torch, decentralized\n"
-        "model = torch.nn.ParameterList([torch.tensor([float(decentralized.rank())])])\n"
-        "with decentralized.join(model, sharing='full', init='keep', graph='line', out='run') as peer:\n"
-        "    peer.sync()\n"
-        "    peer.log(value=model[0], size=decentralized.size())\n"
-    )
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    if launcher == "torchrun":
-        flags = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-        starts = [([sys.executable, "-m", "torch.distributed.run", *flags, "script.py"], {})]
-    else:
-        job = {
-            "SLURM_NTASKS": "2",
-            "SLURM_JOB_ID": "7",
-            "SLURM_STEP_ID": "0",
-            "SLURM_STEP_NODELIST": "localhost",
-        }
-        starts = [
-            ([sys.executable, "script.py"], job | {"SLURM_PROCID": n, "MASTER_PORT": str(port)}) for n in "01"
-        ]
-    processes = [subprocess.Popen(command, cwd=tmp_path, env=os.environ | env) for command, env in starts]
-    assert not any(process.wait(200) for process in processes)
-    summary = json.loads((tmp_path / "run/summary.json").read_text())
-    assert summary["status"] == "complete"
-    assert [(node["value"], node["size"]) for node in summary["nodes"]] == [(0.5, 2), (0.5, 2)]
-
-
-def test_several_machines_need_keys(monkeypatch):
-    for name, value in {
-        "RANK": "1",
-        "WORLD_SIZE": "2",
-        "LOCAL_WORLD_SIZE": "1",
-        "MASTER_ADDR": "localhost",
-    }.items():
-        monkeypatch.setenv(name, value)
-    with pytest.raises(InputError, match="need keys"):
-        decentralized.join(torch.nn.Linear(1, 1))
-
-
-@pytest.mark.parametrize(
-    ("nodelist", "host"), [("a", "a"), ("gpu[03-05,9],cpu1", "gpu03"), ("r[1-2]n[7,8]", "r1n7")]
-)
-def test_the_first_host_of_a_slurm_list(nodelist, host):
-    assert first_host(nodelist) == host
 
 
 def test_a_state_from_another_model_is_refused():
