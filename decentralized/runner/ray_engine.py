@@ -24,6 +24,7 @@ from decentralized.runner.supervisor import StopRequests
 from decentralized.transport.hosts import Address
 
 _KNOWN = ("status", "rounds", "bytes_sent", "reason", "restarts")  # to a launcher, even of a killed node
+_LOST = {"status": "failed", "rounds": 0, "reason": "its machine gave no result"}
 _PATIENCE = 120.0  # seconds, for any one answer through Ray
 
 
@@ -46,39 +47,41 @@ def launch(experiment: Experiment, options: Options, started_at: float | None = 
     with ExitStack() as stack:
         ray = _connect(stack)
         folder = lock_run(options, tables, experiment.schedule.graph, stack)
-        summary: dict[str, Any] = {"status": "running", "run_id": os.urandom(8).hex()}
         earlier = folder.read_summary() if folder.summary.exists() else {"status": "failed"}
+        summary = {"status": "running", "run_id": earlier.get("run_id") or os.urandom(8).hex()}
         folder.write_summary(summary)
         try:
             remotes = _place(ray, experiment.schedule.size, folder, stack)
             with StopRequests() as requests:
                 _start(ray, remotes, folder, options)
                 _watch(ray, remotes, requests)
-            if all(remote.code == 2 for remote in remotes):
-                raise InputError("no machine could start, for the reasons above")
         except InputError:
             folder.write_summary(earlier)
             raise
         theirs = [_collect(ray, remote, folder) for remote in remotes]
-        lost = {"status": "failed", "rounds": 0, "reason": "its machine gave no result"}
-        entries = {entry["id"]: entry for found in theirs for entry in found.get("nodes", [])}
-        results = [
-            {
-                "id": node,
-                **(
-                    {key: entries[node][key] for key in _KNOWN if key in entries[node]}
-                    if node in entries
-                    else lost
-                ),
-                **(read_result(folder.node(node)) or {} if node in entries else {}),
-            }
-            for node in range(experiment.schedule.size)
-        ]
-        startups = [found["startup_seconds"] for found in theirs if found.get("startup_seconds")]
-        summary |= {"seconds": time.time() - started_at, "startup_seconds": max(startups, default=None)}
-        summary |= summarize(results, interrupted=requests.count > 0)
+        summary |= {"seconds": time.time() - started_at}
+        summary |= merge(theirs, folder, experiment.schedule.size, interrupted=requests.count > 0)
         folder.write_summary(summary)
         return summary
+
+
+def merge(theirs: list[dict[str, Any]], folder: RunFolder, size: int, *, interrupted: bool) -> dict[str, Any]:
+    """One summary from those of the machines, and from the results that were copied into `folder`."""
+    entries = {entry["id"]: entry for found in theirs for entry in found.get("nodes", [])}
+    results = []
+    for node in range(size):
+        known = {key: value for key, value in entries.get(node, _LOST).items() if key in _KNOWN}
+        result = read_result(folder.node(node)) or {}
+        # A node that was killed or never started leaves the result of an earlier run in place.
+        current = node in entries and all(result.get(key) == known[key] for key in ("status", "rounds"))
+        results.append({"id": node, **known, **(result if current else {})})
+    startups = [found["startup_seconds"] for found in theirs if found.get("startup_seconds")]
+    summary = {"startup_seconds": max(startups, default=None), **summarize(results, interrupted=interrupted)}
+    if missing := sorted({node for found in theirs for node in found.get("missing", [])}):
+        summary["missing"] = missing  # machines that could not reach each other may all have finished
+        if summary["status"] == "complete":
+            summary["status"] = "degraded"
+    return summary
 
 
 def _connect(stack: ExitStack) -> Any:
@@ -148,21 +151,23 @@ def _start(ray: Any, remotes: list[_Remote], folder: RunFolder, options: Options
 
 
 def _watch(ray: Any, remotes: list[_Remote], requests: StopRequests) -> None:
+    """Until all have ended. If one cannot begin, the others must not go on without it."""
     passed_on = 0
     while running := [remote for remote in remotes if remote.code is None]:
+        if requests.count > passed_on:
+            passed_on += 1
+            for remote in running:
+                remote.actor.interrupt.remote()
         for remote in running:
-            if requests.count > passed_on:
-                _ask(ray, remote.actor.interrupt)
             remote.code, text = _ask(ray, remote.actor.poll) or (1, "Ray has lost this machine\n")
             sys.stderr.writelines(f"[{remote.host}] {line}\n" for line in text.splitlines())
-        passed_on = min(passed_on + 1, requests.count)
+            if remote.code is not None and _ask(ray, remote.actor.began) is False:
+                raise InputError(f"the machine {remote.host} could not start, for the reason above")
         time.sleep(0.5)
 
 
 def _collect(ray: Any, remote: _Remote, folder: RunFolder) -> dict[str, Any]:
     """Copy a machine's node folders. Returns its summary, which is empty if it has none."""
-    if remote.code == 2:  # it started nothing, so whatever lies there is from an earlier run
-        return {}
     with suppress(ray.exceptions.RayError):
         _copy_nodes(ray, remote, folder)
         return json.loads(_answer(ray, remote.actor.read, "summary.json", 0))

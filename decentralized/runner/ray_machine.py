@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from decentralized.transport.hosts import Address, reserve
@@ -26,6 +26,7 @@ class Machine:
         self._ports = ExitStack()
         self._launcher: subprocess.Popen[bytes] | None = None
         self._read = 0
+        self._earlier_summary = self._summary_stamp()
 
     def prepare(self, port: int | None) -> tuple[int, dict[str, str]]:
         """The first of a row of free ports, and the public key files of this machine's nodes."""
@@ -62,6 +63,10 @@ class Machine:
         self._read += len(text)
         return code, text.decode(errors="replace")
 
+    def began(self) -> bool:
+        """Whether the launcher has taken the run folder. If not, all that lies there is an earlier run's."""
+        return self._summary_stamp() != self._earlier_summary
+
     def interrupt(self) -> None:
         if self._launcher:
             self._launcher.send_signal(signal.SIGINT)
@@ -85,6 +90,12 @@ class Machine:
             self._launcher.kill()
         self._ports.close()
         shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _summary_stamp(self) -> tuple[int, int] | None:
+        with suppress(OSError):
+            status = (self._out / "summary.json").stat()
+            return status.st_ino, status.st_mtime_ns
+        return None
 
     def _free_ports(self) -> int:
         for first in random.sample(range(20_000, 30_000), 50):

@@ -38,7 +38,10 @@ class Engine(Protocol):
 
 
 class StopRequests:
-    """In the `with` block, Ctrl-C and SIGTERM only raise `count`. The third ends a stuck launcher."""
+    """In the `with` block, Ctrl-C and SIGTERM only raise `count`. The third ends a stuck launcher.
+
+    They are heard even if the parent process has left them ignored, or blocked as Ray does.
+    """
 
     def __init__(self) -> None:
         self.count = 0
@@ -46,9 +49,13 @@ class StopRequests:
 
     def __enter__(self) -> Self:
         self._before = {number: signal.signal(number, self._hear) for number in STOP_SIGNALS}
+        if hasattr(signal, "pthread_sigmask"):
+            self._blocked = signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         return self
 
     def __exit__(self, *_: object) -> None:
+        if hasattr(signal, "pthread_sigmask"):
+            signal.pthread_sigmask(signal.SIG_SETMASK, self._blocked)
         for number, handler in self._before.items():
             signal.signal(number, handler)
 
