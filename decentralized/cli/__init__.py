@@ -40,6 +40,7 @@ app.command()(inputs.import_config)
 
 def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or NumPy starts a thread per core in every node
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # idle threads that spin would starve another site here
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     warnings = logging.StreamHandler()
     warnings.setFormatter(logging.Formatter("warning: %(message)s"))

@@ -17,7 +17,9 @@ from decentralized.protocol.actions import Event
 
 
 class Peer(Resumable):
-    """`rank` is its id, and `folder` its own in the run folder, if any.
+    """`rank` of `size` says which share of the data is this node's, and `folder` is its own, if it has one.
+
+    In a fixed graph they are its `id` and the number of nodes. With an invite, they count this site's nodes.
 
     `round` counts the rounds behind it, which for a late node include those that it skipped, and
     `metrics` is what the last one logged.

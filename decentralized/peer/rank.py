@@ -11,12 +11,12 @@ _SRUN = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
 
 
 def rank() -> int:
-    """This node's id, from 0. It works before `join`, and in a DataLoader's workers."""
+    """This node's number, from 0. It works before `join`, and in a DataLoader's workers."""
     return _place()[0]
 
 
 def size() -> int:
-    """The number of nodes: 1 in a script that was started by itself."""
+    """The number of nodes: with an invite, at this site. It is 1 in a script that was started by itself."""
     return _place()[1]
 
 

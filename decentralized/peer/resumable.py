@@ -36,7 +36,8 @@ class Resumable:
         state: Mapping[str, Any] | None,
     ) -> None:
         config, self._recorder = connection.config, connection.recorder
-        self.rank, self.round, self.lock = config.node, 0, connection.lock
+        self.id, (self.rank, self.size) = config.node, config.place
+        self.round, self.lock = 0, connection.lock
         self.folder = config.folder.path if config.folder else None
         self.metrics: dict[str, Any] = {}
         self._loop, self._settings, self._checkpoints = loop, settings, checkpoints
@@ -51,9 +52,9 @@ class Resumable:
         x = model.weights.read().clone()
         with self.lock:
             connection.await_members()
-            neighbours, size, degree = schedule.neighbours(self.rank), schedule.size, schedule.mean_degree
+            neighbours, size, degree = schedule.neighbours(self.id), schedule.size, schedule.mean_degree
         context = Context(
-            self.rank,
+            self.id,
             neighbours,
             config.seed,
             model.weights.segments,
@@ -76,9 +77,9 @@ class Resumable:
 
     @property
     @exclusive
-    def size(self) -> int:
-        """The number of nodes. In an open network, of those that can be reached now."""
-        return self._connection.config.schedule.size
+    def members(self) -> list[int]:
+        """The ids of all nodes that it has a path to. In an open network they come and go."""
+        return sorted(self._connection.config.schedule.part(self.id))
 
     @property
     def done(self) -> bool:
@@ -113,7 +114,7 @@ class Resumable:
         """A copy of all that the gossip needs to go on from here, fit for `torch.save`."""
         return {
             "format": FORMAT,
-            "identity": {**self._identity, "the node's id": self.rank},
+            "identity": {**self._identity, "the node's id": self.id},
             "round": self.round,
             "genesis": self._genesis,
             "traffic": asdict(self._links.traffic),
@@ -191,7 +192,7 @@ class Resumable:
 
     def _load(self, state: Mapping[str, Any]) -> None:
         state = upgraded(state)
-        if found := differences({**self._identity, "the node's id": self.rank}, state["identity"]):
+        if found := differences({**self._identity, "the node's id": self.id}, state["identity"]):
             raise InputError(f"this peer and the saved one differ in {found}")
         self.round, self._genesis = state["round"], state["genesis"]
         self._steps.load_state_dict(state)

@@ -146,7 +146,7 @@ class EarlyStopping(Callback):
 
     def after_round(self, peer: Peer) -> None:
         if peer.round % self._period == 0:
-            self.poll.open(peer.round, {peer.rank: math.inf if self.broke else self._validation.badness})
+            self.poll.open(peer.round, {peer.id: math.inf if self.broke else self._validation.badness})
             self.candidate, self.broke = self._snapshot(peer), False
         if self.poll.opened is not None and peer.round >= self.poll.opened + self.poll.delay:
             if (badness := self.poll.close()) is not None:

@@ -34,6 +34,7 @@ class Links:
         self.hung_up: deque[int] = deque()
         self._links = {n: Link(n, self.outbox, stream, now) for n in neighbours}
         self._stream, self._window = stream, WINDOW
+        self._began = math.inf  # its first tick, before which it could not answer
         self._closed = Link(node, deque(maxlen=0), 0, now)
         self._closed.gone = "left"
         self._refusals: Counter[int] = Counter()
@@ -110,7 +111,7 @@ class Links:
 
     def tick(self, troubles: Mapping[int, str], ended: Callable[[int], bool]) -> float:
         """Ask about overdue chunks, and judge who is alive. Returns when that is next needed."""
-        due = math.inf
+        due, self._began = math.inf, min(self._began, self.now)
         for neighbour, link in self._links.items():
             if link.outbound.pending:
                 if link.ask_at <= self.now:
@@ -157,7 +158,7 @@ class Links:
         elif not link.gone and not link.answered:
             if ended(link.neighbour):
                 self.give_up(link, "absent", "it ended before it had answered")
-            elif self.now < (start_by := link.opened_at + self.settings.time_to_start):
+            elif self.now < (start_by := max(link.opened_at, self._began) + self.settings.time_to_start):
                 return start_by
             else:
                 self.give_up(link, "absent", trouble or "it is connected, but silent")

@@ -10,7 +10,7 @@ from decentralized import HandshakeError
 from decentralized.protocol.broadcast import LARGEST_VALUE
 from decentralized.protocol.history import Base, History
 from decentralized.protocol.message import Message
-from decentralized.protocol.streams import CHUNK, VERSION
+from decentralized.protocol.streams import VERSION
 from decentralized.protocol.transfer import BLOB, PIECE, REPLICA
 from tests.protocol.wires import Wires
 
@@ -71,7 +71,7 @@ MALFORMED = {
     "hello: no table": changed("hello", {"identity": b"\x01"}),
     "hello: of another model": changed("hello", {"identity": msgpack.packb({"model": "other"})}),
     "round: replayed": changed("round", round=0),
-    "round: oversized": changed("round", {"values": bytes(16 * CHUNK)}),
+    "round: oversized": changed("round", {"values": bytes(2**24)}),
     "want: unknown kind": changed("want", kind="keys"),
     "want: too much": changed("want", stop=PIECE + 1),
     "piece: short": changed("piece", {"values": bytes(3)}),
@@ -156,16 +156,18 @@ def test_a_flood_of_refusals_is_reported_ever_more_rarely():
     assert gathers(wires) and len(wires.refusals(0)) == 10 and "512 refused" in wires.refusals(0)[-1]
 
 
-@pytest.mark.parametrize("version", [1, 3])
+@pytest.mark.parametrize("version", [VERSION - 1, VERSION + 1])
 def test_a_newcomer_that_meets_another_wire_version_answers_and_stops(version):
     machine = Wires(nx.path_graph(2))[0]
     machine.outbox.clear()
-    with pytest.raises(HandshakeError, match=f"node 0 and node 1 differ in wire version: 2 here, {version}"):
+    with pytest.raises(
+        HandshakeError, match=f"0 and node 1 differ in wire version: {VERSION} here, {version}"
+    ):
         machine.receive(0.0, 1, [msgpack.packb([version, "in any form"])])
-    assert [msgpack.unpackb(send.frames[0])[0] for send in machine.outbox] == [2]
+    assert [msgpack.unpackb(send.frames[0])[0] for send in machine.outbox] == [VERSION]
 
 
 def test_a_running_node_refuses_another_wire_version_and_goes_on():
     wires = listening()
     wires[0].receive(wires.now, 1, [msgpack.packb([1])])
-    assert gathers(wires) and wires.refusals(0) == ["wire version: 2 here, 1 there"]
+    assert gathers(wires) and wires.refusals(0) == [f"wire version: {VERSION} here, 1 there"]

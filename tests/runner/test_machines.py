@@ -35,16 +35,37 @@ def test_machines_give_the_result_of_one_and_their_folders_merge(cli, launched, 
     assert not any(secret in path.read_bytes() for path in first.out.rglob("*") if path.is_file())
 
 
-def test_a_machine_whose_neighbours_never_start_is_degraded(launched, tmp_path, capfd):
-    (tmp_path / "hosts.txt").write_text(f"127.0.0.1:{free_port()} 1\n127.0.0.1:{free_port()} 1")
-    settings, where = (
-        {"graph.nodes": 2, "rounds": 2, "network.start_timeout": 1},
-        {"hosts": tmp_path / "hosts.txt"},
-    )
+def test_a_machine_that_reaches_no_other_fails_with_the_cause_and_no_score(launched, tmp_path, capfd):
+    (tmp_path / "hosts.txt").write_text(f"127.0.0.1:{free_port()} 2\n127.0.0.1:{(port := free_port())} 1")
+    settings, where = {"rounds": 2, "network.start_timeout": 2}, {"hosts": tmp_path / "hosts.txt"}
     with pytest.raises(InputError, match="need keys"):
         launched(settings, machine_id=0, **where)
-    assert launched(settings, status="degraded", machine_id=0, insecure=True, **where)["missing"] == [1]
-    assert "neighbour 1 absent" in capfd.readouterr().err
+    summary = launched(settings, status="failed", machine_id=0, insecure=True, **where)
+    assert summary["accuracy"] is None and not list(tmp_path.rglob("model.safetensors"))
+    assert "never reached another site" in summary["nodes"][0]["reason"]
+    assert f"neighbour 2 absent: 127.0.0.1:{port} refuses connections" in capfd.readouterr().err
+
+
+def test_one_direction_of_dialling_is_enough(cli, launched, tmp_path):
+    """Each way round. The other machine has a wrong port for it, as good as a firewall."""
+    cli("keys")
+    alone = hashes(launched({"graph.nodes": 2, "rounds": 4}, out="alone"))
+    for hidden in (0, 1):
+        ports = [free_port(), free_port()]
+        with ExitStack() as stack:
+            runs = []
+            for n in (0, 1):
+                seen = [free_port() if other == hidden != n else port for other, port in enumerate(ports)]
+                (tmp_path / f"hosts{n}.txt").write_text("".join(f"127.0.0.1:{port}\n" for port in seen))
+                flags = [
+                    "--nodes=2",
+                    "--rounds=4",
+                    f"--hosts=hosts{n}.txt",
+                    "--keys=run.key",
+                    f"--machine-id={n}",
+                ]
+                runs.append(stack.enter_context(running(tmp_path, "run", *flags, out=f"{hidden}-{n}")))
+            assert [hashes(run.end(0))[0] for run in runs] == alone
 
 
 @pytest.mark.skipif(not shutil.which("nft"), reason="needs nftables")
