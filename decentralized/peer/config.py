@@ -89,6 +89,5 @@ class SocketHost:
             )
         else:
             return SocketDriver(None, self.now, self.ended)
-        if settings.emulated:
-            transport = EmulatedTransport(transport, settings, self.seed * self.schedule.size + self.node)
+        transport = EmulatedTransport(transport, settings, self.seed * self.schedule.size + self.node)
         return SocketDriver(transport, self.now, self.ended)

@@ -82,10 +82,13 @@ class Membership:
         """Tell some neighbours a size ahead of the round's message, and wait for fresh ones from others."""
         links, settings = self._links, self._links.settings
         self.size = round, size
-        self._tell_size({*partners()[0], *partners()[1]}, asks=True)
+        asked = {n: links[n].session for n in {*partners()[0], *partners()[1]}}
+        self._tell_size(asked, asks=True)
         before = {n: state.size for n, state in self.states.items()}
 
         def is_stale(neighbour: int) -> bool:
+            if asked.get(neighbour) != links[neighbour].session:  # it has not heard the question
+                return False
             theirs = self.states[neighbour].size
             return not theirs or (
                 theirs[0] < round and (settings.mode == "sync" or theirs == before.get(neighbour))

@@ -8,6 +8,7 @@ hangs on two of them. When a listener goes, the next on the ring takes its place
 import hashlib
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from functools import lru_cache
 
 import msgpack
@@ -34,8 +35,8 @@ class Overlay:
         self.roster, self.wake_at = roster, math.inf
         self._links, self._membership, self._graph = links, membership, graph
         self._untold: dict[int, set[int]] = defaultdict(set)
-        self._known: dict[int, dict[int, int]] = defaultdict(dict)  # versions that a neighbour has just sent
         self._wanted_since: dict[int, float] = {}  # while there is no link
+        self._dialled: set[int] = set()  # the neighbours whose links it has asked for
         self._spare_since: dict[int, float] = {}
         self._plan_at = self._tell_at = -math.inf
         roster.tell(version=stream, links=(), trains=False, left=False)
@@ -71,7 +72,7 @@ class Overlay:
         self._tell_at = -math.inf
 
     def hear(self, neighbour: int, message: Message) -> None:
-        self._known[neighbour] |= self.roster.hear(unpack(message.parts["news"]))
+        self._take_news(neighbour, self.roster.hear(unpack(message.parts["news"])))
 
     def tick(self) -> list[int]:
         """Returns the neighbours whose links are to be closed."""
@@ -84,9 +85,7 @@ class Overlay:
         over = {n: self._over_at(n) for n in links.neighbours}
         linked = sorted(n for n, at in over.items() if at == math.inf and links[n].answered)
         roster.tell(links=tuple(linked), trains=self._membership.running)
-        if roster.news:
-            self._take_news()
-            self._plan_at = min(self._plan_at, links.now + _GAP)
+        self._take_news()
         if links.now >= self._tell_at:
             self._relay()
         if links.now >= self._plan_at:
@@ -107,18 +106,19 @@ class Overlay:
             return math.inf
         return link.gone_at + (settings.time_to_start if link.gone == "lost" else settings.grace)
 
-    def _take_news(self) -> None:
+    def _take_news(self, source: int | None = None, has: Mapping[int, int] = {}) -> None:
+        """`has` are the versions that the news' `source` is known to have."""
         roster = self.roster
         for node in roster.news:
+            self._plan_at = min(self._plan_at, self._links.now + _GAP)
             if node not in self._graph:  # its card must not arrive after what it says
                 self._tell_at = -math.inf
             notice = roster.notices.get(node)
             self._graph.report(node, frozenset(notice.links if notice else ()))
             for neighbour in self._links.neighbours:
-                if self._known[neighbour].get(node, -2) < (notice.version if notice else -1):
+                if neighbour != source or has.get(node, -2) < (notice.version if notice else -1):
                     self._untold[neighbour].add(node)
         roster.news.clear()
-        self._known.clear()
 
     def _relay(self) -> None:
         links, roster = self._links, self.roster
@@ -136,19 +136,15 @@ class Overlay:
         listeners = set(roster.listeners()) - {links.node}
         wanted = self._next_on_rings(listeners & roster.present)
         self._wanted_since = {n: self._wanted_since.get(n, now) for n in wanted if not self._is_linked(n)}
-        spare = [n for n in links.wishes if n not in wanted and self._is_linked(n)]
+        self._dialled = {n for n in (*self._dialled, *links.wishes) if links.alive(n)}
+        spare = sorted(n for n in self._dialled if n not in wanted and self._is_linked(n))
         self._spare_since = {n: self._spare_since.get(n, now) for n in spare}
         is_settled = sum(map(self._is_linked, wanted)) >= min(RINGS, len(wanted)) and self._membership.running
         for neighbour, since in self._spare_since.items():
             if is_settled and now >= since + _TURN and not links[neighbour].is_busy:
                 links.send([neighbour], Message("bye", {"reason": ""}))
                 links.give_up(links[neighbour], "left", "")
-        # A link stays up until it is closed, or the goodbye would be lost.
-        parting = [n for n in links.wishes if n in links.neighbours and links[n].gone in (None, "left")]
-        sought = self._sought(listeners - roster.present)
-        links.wishes = {n: roster.contact(n) for n in (*wanted, *sought)} | {
-            n: links.wishes[n] for n in parting
-        }
+        links.wishes = {n: roster.contact(n) for n in (*wanted, *self._sought(listeners - roster.present))}
         self._plan_at = now + _TURN / 2
 
     def _next_on_rings(self, listeners: set[int]) -> list[int]:

@@ -29,7 +29,7 @@ class OpenWorld(World):
         self._invite, self._listeners = Signer(self._secret("invite")), set(self.settings.listeners or ())
         self._rosters = {FOUNDER: Roster.found(self._secret(FOUNDER), self._invite, NEVER)}
         self._rosters[FOUNDER].tell(host=f"node-{FOUNDER}", port=1)
-        self._connections: dict[int, dict[int, int]] = defaultdict(dict)  # with the end that has dialled
+        self._connections: dict[int, set[int]] = defaultdict(set)
         self._wishes: dict[int, Mapping[int, Contact]] = defaultdict(dict)
         self._dialling: set[tuple[int, int]] = set()
         self._first = self.size - len(self.settings.late)
@@ -44,12 +44,12 @@ class OpenWorld(World):
                 roster.tell(host=f"node-{node}", port=1)
             for listener in sorted(self._listeners & self.nodes.keys() & self._rosters.keys() - {node})[:4]:
                 roster.hear(_carried(self._rosters[listener].papers([listener])))
-        for other in list(self._connections[node]):  # of an earlier life
+        for other in self.neighbours(node):  # of an earlier life
             self._end(node, other)
         return OpenGraph(node), Enrolment(self._rosters[node], self._first if node == FOUNDER else 2)
 
     def neighbours(self, node: int) -> Collection[int]:
-        return list(self._connections[node])
+        return sorted(self._connections[node])
 
     def reachable(self, node: int) -> Collection[int]:
         return [other for other in range(self.size) if other != node]
@@ -59,9 +59,6 @@ class OpenWorld(World):
             self._end(node, links.hung_up.popleft())
         if links.wishes is not self._wishes[node]:
             self._wishes[node] = links.wishes
-            for other, caller in list(self._connections[node].items()):
-                if caller == node and other not in links.wishes:
-                    self._end(node, other)
             for other in links.wishes:
                 self._redial(node, other, after=0.0)
 
@@ -89,13 +86,15 @@ class OpenWorld(World):
             answer = self._rosters[other].answer(curve_key(caller.card.key), _carried(caller.greeting()), 0.0)
             caller.hear_answer(_carried(answer.payload))
             if answer.node is not None:
-                self._connections[node][other] = self._connections[other][node] = node
+                self._connections[node].add(other)
+                self._connections[other].add(node)
                 self._tell(node, other)
         self._redial(node, other, _REDIAL)
 
     def _end(self, node: int, other: int) -> None:
-        if self._connections[node].pop(other, None) is not None:
-            del self._connections[other][node]
+        if other in self._connections[node]:
+            self._connections[node].remove(other)
+            self._connections[other].remove(node)
             self._tell(node, other)
             self._redial(node, other, _REDIAL)
             self._redial(other, node, _REDIAL)

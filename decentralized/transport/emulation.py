@@ -9,9 +9,10 @@ from collections.abc import Mapping, Sequence
 
 from decentralized.codecs.entropy import Buffer
 from decentralized.protocol.settings import NetworkSettings
+from decentralized.protocol.streams import CHUNK
 from decentralized.transport.transport import Arrival, Transport
 
-_STAMP = struct.Struct("<4sd")
+_STAMP, _MARK = struct.Struct("<B?d"), 0xC1  # no msgpack, and so no packet, begins with that byte
 _MOST_HELD = 8192
 
 
@@ -34,7 +35,8 @@ class EmulatedTransport:
     """The sender stamps each packet with the time at which it is due, and the receiver holds it till then.
 
     So a packet travels while both ends train. The stamp is wall-clock time: several machines need
-    synchronized clocks. It is left out of the byte counts, and lost packets are in them.
+    synchronized clocks. It is left out of the byte counts, and lost packets are in them. Every node reads
+    stamps, so one site can slow its own links down.
     """
 
     def __init__(self, inner: Transport, settings: NetworkSettings, seed: int) -> None:
@@ -45,10 +47,11 @@ class EmulatedTransport:
         self.reserve, self.close = inner.reserve, inner.close
 
     def send(self, neighbour: int, frames: Sequence[Buffer]) -> int:
+        if not self._settings.emulated:
+            return self._inner.send(neighbour, frames)
         free_at = self._model.free_at.get(neighbour, 0.0)
         due, lost = self._model.carry(neighbour, frames, time.time())
-        stamp = _STAMP.pack(b"lost" if lost else b"due:", due)
-        sent = self._inner.send(neighbour, [*frames[:-1], b"".join((frames[-1], stamp))])
+        sent = self._inner.send(neighbour, [_STAMP.pack(_MARK, lost, due) + frames[0], *frames[1:]])
         if not sent:
             self._model.free_at[neighbour] = free_at  # it took none of the link's time
         return sent and sent - _STAMP.size
@@ -72,11 +75,14 @@ class EmulatedTransport:
 
     def _hold(self, arrival: Arrival) -> bool:
         """Whether the packet had a stamp. A link that is not emulated at its other end sends none."""
-        if not arrival.frames or len(arrival.frames[-1]) < _STAMP.size:
+        if not arrival.frames or len(first := arrival.frames[0]) < _STAMP.size or first[0] != _MARK:
             return False
-        *first, last = arrival.frames
-        fate, due = _STAMP.unpack(last[-_STAMP.size :])
-        if fate == b"due:" and due < time.time() + self._settings.patience:
-            bare = Arrival(arrival.neighbour, [*first, last[: -_STAMP.size]])
+        _, lost, due = _STAMP.unpack(first[: _STAMP.size])
+        if (
+            not lost
+            and sum(map(len, arrival.frames)) <= 2 * CHUNK
+            and due < time.time() + self._settings.patience
+        ):
+            bare = Arrival(arrival.neighbour, [first[_STAMP.size :], *arrival.frames[1:]])
             heapq.heappush(self._held, (due, next(self._order), bare))
-        return fate in (b"due:", b"lost")
+        return True

@@ -33,6 +33,7 @@ class _Wish:
     contact: Contact
     call: Call | None = None
     is_through: bool = False
+    holds: bool = True  # if not, it is kept only as long as its call is through
     due: float = 0.0
     pause: float = _FIRST_PAUSE
 
@@ -61,7 +62,8 @@ class ZmqTransport:
 
     def dial(self, contacts: Mapping[int, Contact]) -> None:
         for node, wish in list(self._wishes.items()):
-            if contacts.get(node) != wish.contact:
+            wish.holds = contacts.get(node) == wish.contact
+            if not (wish.holds or wish.is_through):
                 self._end_call(node, "this node has hung up")
                 del self._wishes[node]
         for node in contacts.keys() - self._wishes.keys():
@@ -215,7 +217,7 @@ class ZmqTransport:
                     self._troubles[node] = wish.call.cause
                 if now > wish.call.began + (max(self._timeout, 30.0) if wish.call.meter else 5.0):
                     self._end_call(node, wish.call.cause)
-            if not wish.call and node not in self._ways:
+            if wish.holds and not wish.call and node not in self._ways:
                 if now >= wish.due:
                     self._call(node, wish)
                 else:

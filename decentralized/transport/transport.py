@@ -25,7 +25,7 @@ class Transport(Protocol):
     """Best effort: a packet may be lost, late or doubled. The protocol makes it reliable."""
 
     def dial(self, contacts: Mapping[int, Contact]) -> None:
-        """From now on, dial just these nodes whenever there is no connection with them."""
+        """From now on, dial just these nodes whenever there is no connection with them. It ends none."""
 
     def hang_up(self, neighbour: int) -> None: ...
 

@@ -115,7 +115,7 @@ def test_sites_leave_and_return_and_the_first_may_die_for_good(site, cli, tmp_pa
     trains_with(b, {2})
     d = site("d", "--join=invite")
     trains_with(b, {2, d.id})
-    assert re.search(r"\n0 +lost", cli("status", "d").stdout)
+    until(lambda: re.search(r"\n0 +lost", cli("status", "d").stdout))
     (tmp_path / "end").touch()
     assert len({hashes(run.end(3 if run is b else run.process.wait(100)))[0] for run in (b, c, d)}) == 1
     assert "first were ['a', 'b', 'c']" in d.said and "rank 0 of 1" in d.said

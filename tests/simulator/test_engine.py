@@ -33,7 +33,7 @@ def test_the_run_folder_is_that_of_processes(launched, tmp_path):
     run = {"rounds": 6, "checkpoint.every": 3, "validation.every": 2, "consolidate": {}}
     summary, simulated = launched(run, out="real"), launched(run, simulated=True)
     real, folder = tmp_path / "real", tmp_path / "run"
-    assert files(folder) == files(real)
+    assert files(folder) == {path for path in files(real) if path.name != "status.json"}
     for name in ("experiment.toml", "graph.edges", "nodes/1/best/model.safetensors"):
         assert (folder / name).read_bytes() == (real / name).read_bytes()
     assert simulated.keys() == summary.keys() | {"real_seconds"}

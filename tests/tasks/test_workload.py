@@ -64,7 +64,7 @@ def test_local_files_are_checked_before_the_start(workload, sites, tmp_path):
 )
 def test_a_bad_summary_stops_the_node_and_names_its_sender(workload, sites, change):
     prepared = workload(SITES, nodes=2)
-    heard = {1: told(prepared, 1) | change}
+    heard = {0: told(prepared, 0), 1: told(prepared, 1) | change}
     with pytest.raises(NodeError, match="node 1"):
         prepared.task(0, lambda *_: heard)
 
@@ -99,12 +99,15 @@ def test_classes_that_teach_nothing_are_refused(workload, labelled):
 def test_classes_are_judged_only_once_all_sites_are_pooled(workload, labelled):
     labelled(site0="aa", site1="aa", site2="bb", test="bb")
     assert workload(SITES | {"test": "test.csv"}, nodes=3).example.encoding.classes == ["a", "b"]
-    assert workload(SITES | {"test": "test.csv"}, nodes=3, local=[0, 1]).task(0, lambda *_: {}).samples == 2
+    assert (
+        workload(SITES | {"test": "test.csv"}, nodes=3, local=[0, 1]).task(0, lambda _, own: {0: own}).samples
+        == 2
+    )
     with pytest.raises(InputError, match="all nodes: has only one class"):
         workload(SITES, nodes=2)
     first, second = (workload(SITES, nodes=2, local=[node]) for node in range(2))
     with pytest.raises(NodeError, match="all nodes: has only one class"):
-        first.task(0, lambda *_: {1: told(second, 1)})
+        first.task(0, lambda _, own: {0: own, 1: told(second, 1)})
 
 
 def test_a_class_for_each_row_gets_a_warning(workload, labelled, caplog):

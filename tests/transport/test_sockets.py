@@ -217,7 +217,8 @@ def test_the_handshake_names_another_version(stack, address):
 
 def test_an_emulated_link_is_no_faster_than_its_bandwidth_and_latency(stack, address):
     settings = NetworkSettings(bandwidth_mbit=8, latency_ms=200)
-    first, second = (EmulatedTransport(inner, settings, 0) for inner in pair(stack, address))
+    ends = zip(pair(stack, address), (settings, NetworkSettings()), strict=True)
+    first, second = (EmulatedTransport(inner, own, 0) for inner, own in ends)
     assert delivers(first, 1, second)
     start = time.monotonic()
     assert delivers(first, 1, second, [bytes(300_000)])
