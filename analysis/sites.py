@@ -112,7 +112,8 @@ def story() -> None:
         with tempfile.TemporaryDirectory() as scratch, Internet(4) as internet:
             deal(Path(scratch), seed)
             for where, net in (("loopback", None), ("behind NAT", internet)):
-                summaries = [site.end() for site in (sites := four_sites(Path(scratch), net))]
+                sites = four_sites(Path(scratch), net)
+                summaries = [site.end() for site in sites]
                 models = {summary["nodes"][0]["model_sha256"] for summary in summaries}
                 statuses = ", ".join({summary["status"] for summary in summaries})
                 rounds = [sum("weights" in row for row in site.rows()) for site in sites]
