@@ -60,7 +60,12 @@ def print_status(folder: RunFolder) -> None:
     console.print(members)
     links = _table("link", "state", "out", "in", "cause")
     for node, view in views.items():
-        for link in view.links:
+        if (silence := time.time() - view.date) > _STALE / 3 and not folder.node(node).result.exists():
+            links.add_row(
+                f"{node} - *", "unknown", "", "", f"node {node} has written nothing for {silence:.0f} s"
+            )
+            continue
+        for link in () if folder.node(node).result.exists() else view.links:
             rates = (
                 f"{decimal(int(rate))}/s" if rate is not None else "" for rate in (link.sent, link.received)
             )

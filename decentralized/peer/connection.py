@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
 from types import TracebackType
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, NoReturn, ParamSpec, Self, TypeVar
 
 import msgpack
 
@@ -14,6 +14,7 @@ from decentralized.peer.config import NodeConfig
 from decentralized.peer.recorder import Recorder
 from decentralized.peer.status import StatusFile
 from decentralized.protocol.actions import Event, Procedure, Request
+from decentralized.protocol.agreements import Fits
 from decentralized.protocol.broadcast import LARGEST_VALUE
 from decentralized.protocol.machine import StateMachine
 from decentralized.protocol.message import Message
@@ -50,12 +51,15 @@ class Connection:
         self.driver.attend(self.machine, self.lock, StatusFile(config, self.machine, self.driver).refresh)
 
     @exclusive
-    def all_gather(self, name: str, value: Any) -> dict[int, Any]:
+    def all_gather(self, name: str, value: Any, fits: Fits | None = None) -> dict[int, Any]:
         """Every node's `value`, by id. All must call it before `join`, with the same names in turn.
 
         A value is made of numbers, text, bytes, lists and dicts with text keys. All nodes get the same
         answer: one that comes late gets that of the first ones, without its own value. The others' values
         come from the network, so check them.
+
+        With an invite, `fits(first, other)` may say whether a value goes with the first site's. The network
+        then waits for enough that do, and a node whose own does not gets just the first site's.
         """
         agreements, folder = self.machine.agreements, self.config.folder
         if self.machine.membership.identity or name[:100] in agreements.settled:
@@ -67,27 +71,27 @@ class Connection:
         except (TypeError, ValueError, OverflowError) as error:
             raise InputError(f"all_gather({name!r}): cannot send this value: {error}") from None
         self.await_members()
-        earlier = read_gathered(folder).get(name[:100]) if folder else None
-        return self.wait(agreements.agree(name[:100], value, earlier))
+        earlier, enrolment = read_gathered(folder).get(name[:100]) if folder else None, self.config.enrolment
+        least, fits = (enrolment.wait_for, fits) if enrolment else (0, None)
+        if (answer := self.wait(agreements.agree(name[:100], value, earlier, least, fits))) is None:
+            self._give_up()
+        return answer
 
     def await_members(self) -> None:
         """In an open network, until as many are there as this node was told to wait for."""
-        if not ((overlay := self.machine.overlay) and (enrolment := self.config.enrolment)):
-            return
-        node, settings = self.config.node, self.settings
-        is_calling = not (overlay.roster.notices[node].host or self.machine.links.neighbours)
-        while not self.wait(
-            overlay.await_members(
-                enrolment.wait_for, settings.time_to_start if is_calling else settings.patience
-            )
+        overlay, enrolment = self.machine.overlay, self.config.enrolment
+        if (
+            overlay
+            and enrolment
+            and not self.wait(overlay.wait_until(lambda: len(overlay.present()) >= enrolment.wait_for))
         ):
-            if self.machine.links.hurried:
-                raise KeyboardInterrupt
-            if not (is_calling and self.machine.links.neighbours):
-                raise NodeError(
-                    f"only {self.config.schedule.size} of {enrolment.wait_for} nodes came{self.causes()}"
-                )
-            is_calling = False
+            self._give_up()
+
+    def _give_up(self) -> NoReturn:
+        if self.machine.links.hurried:
+            raise KeyboardInterrupt
+        there = sorted(self.config.schedule.part(self.config.node))
+        raise NodeError(f"the network has not started: only nodes {there[:20]} are there{self.causes()}")
 
     def causes(self) -> str:
         """Of the connections that fail, to end a sentence."""

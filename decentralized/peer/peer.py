@@ -178,7 +178,7 @@ class Peer(Resumable):
             raise
         self._closed, recorder, privacy = True, self._recorder, self._settings.privacy
         self._steps.stop()
-        apart = reach.apart(self._connection) if error is None else {}
+        apart = reach.apart(self._connection) if error is None and not self._links.leaving else {}
         self._connection.close(error)
         runaways = {"runaways": sorted(self._exchange.runaways)} if self._exchange.runaways else {}
         recorder.result |= {"bytes_sent": self.bytes_sent}

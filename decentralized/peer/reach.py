@@ -1,10 +1,10 @@
 """Whom a node has been with, once its training is over."""
 
+from collections.abc import Set
 from typing import Any
 
 from decentralized.errors import NodeError
 from decentralized.peer.connection import Connection
-from decentralized.protocol.routes import CLOSING
 
 
 def require_others(connection: Connection) -> None:
@@ -23,22 +23,31 @@ def require_others(connection: Connection) -> None:
 
 
 def apart(connection: Connection) -> dict[str, Any]:
-    """For the node's result: its `missing` neighbours, and the nodes that are `apart` from its own `part`.
+    """For the node's result: its `missing` neighbours, and the nodes that are `apart` from its own `part`."""
+    everyone, lost = (_in_an_open_network if connection.machine.overlay else _in_a_fixed_graph)(connection)
+    missing = [n for n in connection.machine.links.missing() if n in lost or not connection.machine.overlay]
+    found = {"missing": missing, "apart": sorted(lost), "part": sorted(everyone - lost) if lost else []}
+    return {key: nodes for key, nodes in found.items() if nodes}
 
-    In an open network, a member that has said goodbye or has been removed is not missed.
-    """
-    machine, node, schedule = connection.machine, connection.config.node, connection.config.schedule
-    common, overlay = machine.common, machine.overlay
-    missing, everyone = machine.links.missing(), schedule.part(node)
-    if overlay:
-        missing = list(filter(overlay.is_member, missing))
-        everyone = frozenset({node, *missing, *(common.partners if common.is_started else everyone)})
-    if common.is_started and machine.routes[node].stage == CLOSING:
-        lost = common.strangers(everyone)
-    else:
-        lost = set(missing if overlay else machine.routes.unreached())
-    part = sorted(everyone - lost) if lost else []
-    if overlay:
-        lost = set(filter(overlay.is_member, lost))
-        missing = [neighbour for neighbour in missing if neighbour in lost]
-    return ({"missing": missing} if missing else {}) | ({"apart": sorted(lost), "part": part} if lost else {})
+
+def _in_a_fixed_graph(connection: Connection) -> tuple[Set[int], Set[int]]:
+    machine = connection.machine
+    everyone = connection.config.schedule.part(connection.config.node)
+    return everyone, machine.common.strangers(
+        everyone
+    ) if machine.common.is_started else machine.routes.unreached()
+
+
+def _in_an_open_network(connection: Connection) -> tuple[Set[int], Set[int]]:
+    """A member that has said goodbye, or was removed, is not missed: unless that has left this site alone."""
+    config, machine = connection.config, connection.machine
+    overlay = machine.overlay
+    assert overlay
+    if not machine.common.is_started:
+        lost = set(filter(overlay.is_member, machine.links.missing())) - overlay.present()
+        return overlay.present() | lost, lost
+    strangers = machine.common.strangers(everyone := {config.node, *machine.common.partners})
+    lost, part = set(filter(overlay.is_member, strangers)), everyone - strangers
+    if all(node in config.progress for node in part):
+        lost |= machine.common.deserters()
+    return part | lost, lost

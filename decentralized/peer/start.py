@@ -52,7 +52,9 @@ def agree(exchange: Exchange, identity: dict[str, Any], rounds: list[int], least
     connection, tensors = exchange.connection, exchange.model.tensors().values()
     machine, node = connection.machine, connection.config.node
     connection.driver.reserve(machine.links.allow(16 * len(exchange.x) + exchange.model.nbytes, queued=AHEAD))
-    machine.introduce(identity)
+    machine.introduce(
+        identity | {"the classes and scaling, or other answers of all_gather": machine.agreements.digest()}
+    )
     exchange.wait(machine.membership.await_handshakes())
     if overlay := machine.overlay:
         connection.await_members()  # in place of any that have failed the handshake

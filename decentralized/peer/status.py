@@ -31,9 +31,7 @@ class StatusFile:
 
     def refresh(self) -> None:
         """The last word is written as the node begins to leave."""
-        if self._is_final:
-            return
-        self._is_final = self._machine.links.leaving
+        was_final, self._is_final = self._is_final, self._machine.links.leaving
         config, now = self._config, self._config.host.now()
         if not (folder := config.folder):
             return
@@ -43,7 +41,7 @@ class StatusFile:
                 save_private(folder.roster, enrolment.roster.state())
             except OSError as error:
                 logger.warning("cannot write %s: %s", folder.roster, error.strerror)
-        if self._is_final or now >= self._written_at + EVERY:
+        if not was_final and (self._is_final or now >= self._written_at + EVERY):
             self._written_at = now
             with suppress(OSError):
                 write_versioned(folder.status, self._describe(now) | {"date": time.time()})

@@ -20,6 +20,7 @@ from decentralized.topology import Schedule
 Validate = Callable[[], Mapping[str, Any]]
 
 _OPEN_DELAY = 8  # rounds. All nodes need the same, and an open network is rarely as many hops wide.
+_STOP = "stop"  # a topic, for nodes that have come late
 _HUGE = 1e12  # a weight past this is about to overflow float32 in a sum of squares
 
 
@@ -128,7 +129,7 @@ class EarlyStopping(Callback):
         silent: bool,
     ) -> None:
         self._settings, self._validation, self._loop = settings, validation, loop
-        self._report = connection.recorder.event
+        self._report, self._broadcast = connection.recorder.event, connection.machine.broadcast
         self.poll, self.best, self.stale = Votes(connection, silent), math.inf, 0
         self._period = settings.every * (self.poll.delay // settings.every + 1)
         self.broke = False  # the model has overflowed since the last poll
@@ -152,6 +153,9 @@ class EarlyStopping(Callback):
             if (badness := self.poll.close()) is not None:
                 self._decide(peer, badness)
             self.candidate = None
+        lasts = self._broadcast.by_node(self._broadcast.heard(_STOP)).values()
+        if not self.stops and any(isinstance(last, int) and last <= peer.round for last in lasts):
+            self._stop(peer, "the others have, after polls that it had missed")
 
     def _decide(self, peer: Peer, badness: float) -> None:
         settings = self._settings
@@ -168,8 +172,13 @@ class EarlyStopping(Callback):
             self.pace *= settings.factor
             self._report("plateau", None, f"the learning rate is now {self.pace:g} of its own")
         if settings.stop and self.stale >= settings.stop:
-            self.stops = True
-            self._report("stopped early", None, f"no better validation in {self.stale} polls")
+            self._stop(peer, f"no better validation in {self.stale} polls")
+
+    def _stop(self, peer: Peer, reason: str) -> None:
+        self.stops = True
+        self._report("stopped early", None, reason)
+        if self.poll.delay:
+            self._broadcast.publish(_STOP, {peer.id: peer.round})
 
     def _snapshot(self, peer: Peer) -> dict[str, Any] | None:
         return None if self._settings.fall_back is None else peer.snapshot()

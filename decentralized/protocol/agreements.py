@@ -4,7 +4,8 @@ One node settles it, and the answer spreads from neighbour to neighbour. A node 
 again, asks its neighbours first, and so takes the answer that the model was built on.
 """
 
-from collections.abc import Iterator
+import hashlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgpack
@@ -14,34 +15,84 @@ from decentralized.protocol.actions import Procedure
 from decentralized.protocol.broadcast import Flood
 from decentralized.protocol.links import Links
 from decentralized.protocol.message import Message, is_count, unpack
+from decentralized.protocol.overlay import Overlay
+from decentralized.topology.open import FOUNDER
+
+Fits = Callable[[Any, Any], bool]
+"""Whether another node's value goes with the first node's."""
 
 
 class Agreements:
-    def __init__(self, links: Links, flood: Flood) -> None:
+    def __init__(self, links: Links, flood: Flood, overlay: Overlay | None) -> None:
         self.settled: dict[str, bytes] = {}  # each as `read` takes it
-        self._links, self._flood = links, flood
+        self._links, self._flood, self._overlay = links, flood, overlay
         self._open: str | None = None
         self._without: set[int] = set()  # the neighbours that have said that they have no answer to it
 
-    def agree(self, name: str, value: Any, earlier: bytes | None) -> Procedure[dict[int, Any]]:
-        """`earlier` is the answer before a resume. It stands, unless just its nodes are here again."""
+    def digest(self) -> str | None:
+        """Nodes that have settled apart from each other must not train together."""
+        return hashlib.sha256(msgpack.packb(self.settled)).hexdigest()[:12] if self.settled else None
+
+    def agree(
+        self, name: str, value: Any, earlier: bytes | None, least: int, fits: Fits | None
+    ) -> Procedure[dict[int, Any] | None]:
+        """`earlier` is the answer before a resume. It stands, unless just its nodes are here again.
+
+        A new open network waits for its founder, and that for `least` values that fit its own. A node whose
+        own does not gets just the founder's. Returns None if it has waited in vain.
+        """
         links, self._open, self._without = self._links, name, set()
         for neighbour in links.neighbours:
             self.ask_again(neighbour)
-        topic = f"user {name}"
-        yield from self._unless_settled(name, self._flood.all_gather(topic, [earlier is None, value]))
-        said = self._flood.by_node(self._flood.heard(topic))
-        heard = {node: pair for node, pair in said.items() if isinstance(pair, list) and len(pair) == 2}
-        if links.node == min(heard, key=lambda node: (bool(heard[node][0]), node), default=links.node):
+        yield from self._unless_settled(
+            name, self._flood.all_gather(f"user {name}", [earlier is None, value])
+        )
+        if self._overlay and not earlier:
+            yield from self._unless_settled(name, self._await_founding(name, least, fits))
+            if name not in self.settled and not self._overlay.is_training():
+                values = self._values(name, fits)
+                if links.node != FOUNDER or len(values) < least:
+                    return values if values and links.node not in values else None
+        said = self._said(name)
+        if links.node == min(said, key=lambda node: (bool(said[node][0]), node), default=links.node):
             waiting = links.wait(lambda: set(links.neighbours) - self._without)
         else:
             waiting = links.wait(lambda: links.neighbours, 2 * links.settings.time_to_start)
         yield from self._unless_settled(name, waiting)
         if name not in self.settled:
-            fresh = _pack({node: pair[1] for node, pair in heard.items()})
-            self._settle(name, earlier if earlier and read(earlier).keys() != heard.keys() else fresh)
+            values = self._values(name, fits)
+            self._settle(
+                name, earlier if earlier and read(earlier).keys() != values.keys() else _pack(values)
+            )
         self._open = None
         return read(self.settled[name])
+
+    def _await_founding(self, name: str, least: int, fits: Fits | None) -> Procedure[None]:
+        assert self._overlay
+
+        def is_decided() -> bool:
+            values = self._values(name, fits)
+            if self._links.node == FOUNDER:
+                return len(values) >= least
+            return FOUNDER in values and self._links.node not in values
+
+        yield from self._overlay.wait_until(is_decided)
+
+    def _said(self, name: str) -> dict[int, list[Any]]:
+        said = self._flood.by_node(self._flood.heard(f"user {name}"))
+        there = self._overlay.present() if self._overlay else said
+        return {
+            n: pair for n, pair in said.items() if n in there and isinstance(pair, list) and len(pair) == 2
+        }
+
+    def _values(self, name: str, fits: Fits | None) -> dict[int, Any]:
+        values = {node: pair[1] for node, pair in self._said(name).items()}
+        first = min(values, default=None)
+        return {
+            n: v
+            for n, v in values.items()
+            if first is None or n == first or not fits or fits(values[first], v)
+        }
 
     def ask_again(self, neighbour: int) -> None:
         if self._open is not None and self._open not in self.settled:

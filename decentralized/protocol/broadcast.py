@@ -15,6 +15,7 @@ from decentralized.errors import WireError
 from decentralized.protocol.actions import Procedure
 from decentralized.protocol.links import Links
 from decentralized.protocol.message import Message, is_count, unpack
+from decentralized.protocol.roster import Forgery, Roster
 from decentralized.topology import Schedule
 
 LARGEST_VALUE = 2**16
@@ -24,6 +25,7 @@ _GAP_PER_NODE, _LONGEST_GAP = 1e-4, 0.02  # seconds between relays, in which new
 
 Values = dict[bytes, int]
 """Each value, in msgpack, with the bit mask of the nodes that said it. None of it is to be trusted."""
+_Said = tuple[bytes, int, dict[int, bytes]]  # a value, its mask, and any signature by node
 
 
 @dataclass
@@ -32,6 +34,7 @@ class _Topic:
     heard: int = 0  # the union of the masks
     cuts: dict[tuple[int, int], None] = field(default_factory=dict)  # who has given up on which neighbour
     told: dict[int, tuple[int, int]] = field(default_factory=dict)  # a neighbour's mask, and count of cuts
+    signatures: dict[int, bytes] = field(default_factory=dict)
     opened: bool = False  # this node has published; until then it only listens
 
 
@@ -40,8 +43,9 @@ class Flood:
 
     kind = "broadcast"
 
-    def __init__(self, links: Links, schedule: Schedule) -> None:
-        self._links, self._schedule = links, schedule
+    def __init__(self, links: Links, schedule: Schedule, roster: Roster | None = None) -> None:
+        """With a `roster`, each value is signed by the node that says it."""
+        self._links, self._schedule, self._roster = links, schedule, roster
         self._topics: dict[str, _Topic] = {}
         self._gap = min(_LONGEST_GAP, _GAP_PER_NODE * schedule.size)
         self._has_news, self._next_relay = False, -math.inf
@@ -51,6 +55,10 @@ class Flood:
         topic = self._topics.setdefault(name, _Topic())
         for node, value in values.items():
             bit, packed = self._schedule.bit(node), msgpack.packb(value)
+            if self._roster:
+                if node != self._links.node:  # it has no signature for that
+                    continue
+                topic.signatures[node] = self._roster.sign("broadcast", name, packed)
             # The neighbours may have told it what it said before a restart.
             topic.values = {said: mask & ~bit for said, mask in topic.values.items() if mask != bit}
             topic.values[packed] = topic.values.get(packed, 0) | bit
@@ -116,7 +124,11 @@ class Flood:
                 has, cuts_told = topic.told.get(neighbour, (0, 0))
                 if (news := topic.heard & ~has) or cuts_told < len(topic.cuts):
                     new = ((value, mask & news) for value, mask in topic.values.items() if mask & news)
-                    said = [[value, *run] for value, mask in new for run in self._schedule.to_runs(mask)]
+                    said = [
+                        [value, first, bits, *([topic.signatures[first]] if self._roster else [])]
+                        for value, mask in new
+                        for first, bits in self._schedule.to_runs(mask)
+                    ]
                     body = msgpack.packb([said, list(topic.cuts)[cuts_told:]])
                     self._links.send([neighbour], Message(self.kind, {"topic": name}, {"news": body}))
                     topic.told[neighbour] = has | news, len(topic.cuts)
@@ -130,11 +142,13 @@ class Flood:
     def hear(self, neighbour: int, message: Message) -> None:
         if neighbour not in self._audience():
             return
-        said, cuts = self._read(unpack(message.parts["news"]))
-        topic = self._listen_to(message.get("topic", str)[:LONGEST_TOPIC])
+        name = message.get("topic", str)[:LONGEST_TOPIC]
+        said, cuts = self._read(name, unpack(message.parts["news"]))
+        topic = self._listen_to(name)
         has, cuts_told = topic.told.get(neighbour, (0, 0))
-        for value, mask in said:
+        for value, mask, signatures in said:
             if new := mask & ~topic.heard:
+                topic.signatures |= signatures
                 topic.values[value] = topic.values.get(value, 0) | new
                 topic.heard |= new
             has |= mask
@@ -172,19 +186,24 @@ class Flood:
             del self._topics[unopened[0]]
         return self._topics.setdefault(name, _Topic())
 
-    def _read(self, news: Any) -> tuple[list[tuple[bytes, int]], list[tuple[int, int]]]:
+    def _read(self, name: str, news: Any) -> tuple[list[_Said], list[tuple[int, int]]]:
         match news:
             case [list() as said, list() as cuts]:
-                return list(map(self._read_value, said)), list(map(self._read_cut, cuts))
+                return [self._read_value(name, entry) for entry in said], list(map(self._read_cut, cuts))
         raise WireError("a broadcast of the wrong shape")
 
-    def _read_value(self, entry: Any) -> tuple[bytes, int]:
+    def _read_value(self, name: str, entry: Any) -> _Said:
         match entry:
-            case [bytes() as value, first, bytes() as bits] if (
+            case [bytes() as value, first, bytes() as bits, *signature] if (
                 is_count(first) and len(value) <= LARGEST_VALUE
             ):
-                if mask := self._schedule.from_run(first, bits):
-                    return value, mask
+                mask, roster = self._schedule.from_run(first, bits), self._roster
+                if mask and not (roster or signature):
+                    return value, mask, {}
+                if mask and roster and [*map(type, signature)] == [bytes]:
+                    if not roster.has_signed(first, signature[0], "broadcast", name, value):
+                        raise Forgery(f"a value that node {first} has not signed")
+                    return value, mask, {first: signature[0]}
         raise WireError("a broadcast value of the wrong shape, or from an unknown node")
 
     def _read_cut(self, entry: Any) -> tuple[int, int]:

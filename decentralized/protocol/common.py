@@ -11,7 +11,7 @@ from decentralized.protocol.links import Links
 from decentralized.protocol.meetings import Meetings
 from decentralized.protocol.membership import Membership
 from decentralized.protocol.message import Message
-from decentralized.protocol.relay import Forgery, Relay
+from decentralized.protocol.relay import Relay
 from decentralized.protocol.roster import Roster
 from decentralized.protocol.rounds import AHEAD
 from decentralized.protocol.routes import TRAINING, Routes
@@ -44,7 +44,7 @@ class CommonRounds:
         self._early_since: float | None = None  # a neighbour has set its weights in a round that is to come
         self._heard_in: dict[int, int] = {}  # this node's round, when each origin was last heard
         self._excused: set[int] = set()
-        self._stirred = 0.0
+        self._stirred, self._alone_since, self._roster = 0.0, math.inf, roster
         self._rerouted = self.is_started = False
 
     @property
@@ -81,11 +81,11 @@ class CommonRounds:
         """Wait for the round's updates, or in async mode until none is too stale."""
         links, settings = self._links, self._links.settings
         began = links.now
-        while (missing := list(self._missing(round))) or self._is_cut_off():
+        while (missing := list(self._missing(round))) or links.now < self._cut_off_until():
             end = began + settings.deadline if settings.deadline else links.patient_until(began)
             if links.hurried or links.now >= end:
                 break
-            yield end if missing else min(end, self.routes.awaits_until)
+            yield end if missing else min(end, self._cut_off_until())
         if settings.deadline is None and not links.hurried:
             self._excused.update(missing)
             for neighbour in set(missing).intersection(links.neighbours):
@@ -146,6 +146,13 @@ class CommonRounds:
             yield end
         return False
 
+    def deserters(self) -> set[int]:
+        """In an open network: the partners that are gone before they have finished, and may come back."""
+        if not (roster := self._roster):
+            return set()
+        gone = (n for n in self.partners - self.routes.via.keys() if self.routes[n].stage == TRAINING)
+        return {n for n in gone if n != self._links.node and not roster.objection(roster.cards[n])}
+
     def strangers(self, nodes: Iterable[int]) -> set[int]:
         """After `conclude`: those of `nodes` that have not said that they end with this node's model."""
         own = self.routes[self._links.node].digest
@@ -176,12 +183,7 @@ class CommonRounds:
     def hear_updates(self, neighbour: int, message: Message) -> None:
         self.routes.stalled.discard(neighbour)
         until = -1
-        try:
-            entries = self.relay.hear_updates(neighbour, message)
-        except Forgery:
-            self.routes.forgers.add(neighbour)
-            raise
-        for entry in entries:
+        for entry in self.relay.hear_updates(neighbour, message):
             self.partners.add(entry.origin)
             self._heard_in[entry.origin], self._stirred = self._membership.next - 1, self._links.now
             self._excused.discard(entry.origin)
@@ -211,9 +213,18 @@ class CommonRounds:
             if due:
                 yield node
 
-    def _is_cut_off(self) -> bool:
-        """In an open network, a node that has lost everybody keeps its rounds for when it is back."""
-        return self._nodes.is_open and not self.routes.via and self._links.now < self.routes.awaits_until
+    def _cut_off_until(self) -> float:
+        """In an open network, a node that is left with nobody keeps its rounds for a while."""
+        links, roster = self._links, self._roster
+        if not roster or self.routes.via or not self.deserters():
+            self._alone_since = math.inf
+            return -math.inf
+        if self._alone_since == math.inf:
+            self._alone_since = links.now
+            links.report(
+                "alone", None, f"no member is left, so it waits {links.settings.time_to_start:g} s for one"
+            )
+        return self._alone_since + links.settings.time_to_start
 
     def _round_of(self, node: int) -> int:
         return latest.round if (latest := self.history.latest.get(node)) else 0

@@ -7,6 +7,7 @@ import hashlib
 from typing import Any, NamedTuple, Self
 
 from decentralized.errors import WireError
+from decentralized.protocol.hosts import normal_host
 from decentralized.protocol.message import is_count
 from decentralized.protocol.signatures import KEY, Signer, curve_key, has_signed
 from decentralized.topology.open import MOST_MEMBERS
@@ -103,14 +104,22 @@ class Notice(NamedTuple):
             ] if (
                 all(map(is_count, [version, port, *links]))
                 and version < 2**62
-                and port < 2**16
-                and len(host) < 254
-                and all(letter.isascii() and (letter.isalnum() or letter in ".:-_") for letter in host)
+                and _is_address(host, port)
                 and len(links) <= MOST_MEMBERS
                 and has_signed(key, mark, "notice", fields[:-1])
             ):
                 return cls(version, host, port, tuple(links), trains, left, mark)
         raise WireError("a notice that its member has not signed")
+
+
+def _is_address(host: str, port: int) -> bool:
+    try:
+        is_host = not host or (
+            host == normal_host(host) and host not in ("0.0.0.0", "::") and host.isprintable()
+        )
+        return is_host and bool(host) == (0 < port < 2**16)
+    except ValueError:
+        return False
 
 
 def _own_id(key: bytes) -> int:

@@ -16,7 +16,7 @@ from decentralized.protocol.meetings import Meetings
 from decentralized.protocol.membership import Membership
 from decentralized.protocol.message import Message
 from decentralized.protocol.overlay import Overlay
-from decentralized.protocol.roster import Roster
+from decentralized.protocol.roster import Forgery, Roster
 from decentralized.protocol.rounds import Rounds
 from decentralized.protocol.routes import Routes
 from decentralized.protocol.settings import NetworkSettings
@@ -49,8 +49,8 @@ class StateMachine:
         self.membership = Membership(links, schedule.is_open)
         self.overlay = Overlay(links, self.membership, roster, schedule, stream) if roster else None
         self.transfer = Transfer(links, self.membership)
-        self.broadcast, self.group = Flood(links, schedule), GroupFlood(links, schedule)
-        self.agreements = Agreements(links, self.broadcast)
+        self.broadcast, self.group = Flood(links, schedule, roster), GroupFlood(links, schedule)
+        self.agreements = Agreements(links, self.broadcast, self.overlay)
         self.meetings = Meetings(links, self.broadcast)
         self.rounds = Rounds(links, self.membership, self.meetings, schedule)
         self.routes = Routes(links, self.membership, schedule)
@@ -184,6 +184,8 @@ class StateMachine:
             self._dispatch(neighbour, item if isinstance(item, Message) else Message.decode(item))
         except WireError as error:
             self.links.refuse(neighbour, error)
+            if isinstance(error, Forgery):
+                self.routes.forgers.add(neighbour)
             self.membership.excuse(neighbour)  # it may have been the message that is awaited
 
     def _dispatch(self, neighbour: int, message: Message) -> None:

@@ -8,7 +8,7 @@ hangs on two of them. When a listener goes, the next on the ring takes its place
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 
 import msgpack
@@ -53,14 +53,27 @@ class Overlay:
         notice = self.roster.notices.get(node)
         return not ((notice and notice.left) or self.roster.objection(self.roster.cards[node]))
 
-    def await_members(self, count: int, limit: float) -> Procedure[bool]:
-        """Until so many can be reached, this one included, or the others are at work."""
-        links, end = self._links, self._links.now + limit
-        while not (enough := self._graph.size >= count or self.is_training()):
-            if links.now >= end or links.hurried:
+    def present(self) -> frozenset[int]:
+        """The members that can be reached, this one included."""
+        return self._graph.part(self._links.node)
+
+    def wait_until(self, is_ready: Callable[[], bool]) -> Procedure[bool]:
+        """Or until the others are at work. A node that only dials gives up sooner, if it reaches nobody."""
+        links, settings = self._links, self._links.settings
+        began = linked_at = links.now
+        remind_at = began + settings.time_to_start
+        while not (ready := is_ready() or self.is_training()) and not links.hurried:
+            if self.roster.notices[links.node].host or any(map(links.alive, links.neighbours)):
+                linked_at = links.now
+            if links.now >= (end := min(began + settings.patience, linked_at + settings.time_to_start)):
                 break
-            yield end
-        return enough
+            if links.now >= remind_at:
+                links.report(
+                    "waiting", None, f"for more sites. Nodes {sorted(self.present())[:20]} are there."
+                )
+                remind_at += 2 * (links.now - began)
+            yield min(end, links.now + settings.grace)
+        return ready
 
     def leave(self) -> None:
         self.roster.tell(left=True)

@@ -19,17 +19,13 @@ from decentralized.errors import WireError
 from decentralized.protocol.history import Base, Entry, History, Life, read_counts
 from decentralized.protocol.links import Links
 from decentralized.protocol.message import Message, is_count, unpack
-from decentralized.protocol.roster import Roster
+from decentralized.protocol.roster import Forgery, Roster
 from decentralized.protocol.routes import Routes
 from decentralized.protocol.streams import CHUNK
 from decentralized.topology import Schedule
 
 _MOST_IN_A_MESSAGE = 256
 _MOST_LIVES = 4096  # of each node, on average
-
-
-class Forgery(WireError):
-    """An update that its origin has not signed."""
 
 
 @dataclass

@@ -14,6 +14,10 @@ from decentralized.topology.open import FOUNDER, MOST_MEMBERS
 _MOST_NAMED = 8  # listeners that a visitor is told of
 
 
+class Forgery(WireError):
+    """Something that the member in whose name it comes has not signed."""
+
+
 class Roster:
     """Cards are kept for good, so that the updates of a former member can still be checked."""
 

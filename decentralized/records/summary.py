@@ -50,7 +50,8 @@ def summarize(results: Iterable[dict[str, Any]], *, interrupted: bool = False) -
     here = {result["id"] for result in results}
     apart = {node for result in finished for node in result.get("apart", [])}
     missing = sorted(apart.union(*(result.get("missing", []) for result in finished)) - here)
-    parts = _parts(finished, apart - here) if apart - (here - {result["id"] for result in finished}) else []
+    failed = here - {result["id"] for result in finished}  # to have lost only those is no split
+    parts = _parts(finished, apart - here) if apart - failed else []
     if len(finished) == len(results):
         status = "degraded" if missing or parts else "complete"
     elif interrupted or all(result["status"] != "failed" for result in results):

@@ -128,7 +128,8 @@ def _live(job: Job, config: NodeConfig, lifeline: Connection, inherited: list[An
     os.environ.update(environment(*config.place))
     torch.set_num_threads(job.threads)
     multiprocessing.set_start_method(None, force=True)  # how this node was started is not for its workers
-    atexit._clear()  # those are the launcher's
+    if inherited:
+        atexit._clear()  # those are the launcher's
     error = None
     try:
         _hear_stop_signals(node)

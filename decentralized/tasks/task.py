@@ -15,8 +15,8 @@ from decentralized.tasks.settings import EvalSettings
 if TYPE_CHECKING:
     import torch
 
-AllGather = Callable[[str, Any], dict[int, Any]]
-"""`gather(tag, value)` gives every node's small value by id. A late node's is absent, and none is trusted."""
+AllGather = Callable[..., dict[int, Any]]
+"""`Connection.all_gather`: every node's small value by id. A late node's is absent, and none is trusted."""
 
 # Their tables and their class. By name, so that a run imports only the kind that it uses.
 _KINDS = {

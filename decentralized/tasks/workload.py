@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
@@ -207,19 +206,30 @@ class OwnData:
 
     def task(self, node: int, gather: AllGather) -> Task:
         site = self.sites[node]
-        heard = gather("data", site.summary.model_dump())
+        told = site.summary.model_dump()
+        heard = gather("data", told, _fits) if self.is_open else gather("data", told)
         named: dict[str, DataSummary] = {}
         for other, value in heard.items():
             if not (self.dealt and any(value == known.model_dump() for known in named.values())):
-                with suppress(*(InputError, NodeError) * self.is_open):  # a misfit stops only itself
-                    more = {f"node {other}": DataSummary.received(value, other)}
-                    if self.is_open and named:
-                        Encoding.agreed(dict([next(iter(named.items()))]) | more, pixels=False)
-                    named |= more
+                named[f"node {other}"] = DataSummary.received(value, other)
         try:
+            if self.is_open and node not in heard:  # for the message, if that is why
+                Encoding.agreed(
+                    {"the network": next(iter(named.values())), site.train.origin: site.summary}, pixels=False
+                )
             data = site.encoded(named)
             if len(heard) == self.classes_of:
                 check_classes(named)
         except InputError as error:
             raise NodeError(str(error)) from None
         return self.recipe.task(data, node)
+
+
+def _fits(first: Any, other: Any) -> bool:
+    try:
+        Encoding.agreed(
+            {"first": DataSummary.received(first, 0), "other": DataSummary.received(other, 0)}, pixels=False
+        )
+    except (InputError, NodeError):
+        return False
+    return True

@@ -1,5 +1,6 @@
 """Where nodes listen: addresses, and the hosts files that name them."""
 
+import errno
 import ipaddress
 import re
 import socket
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from decentralized.errors import InputError, suggest
+from decentralized.protocol.hosts import normal_host
 from decentralized.textfile import MIB, line_error, numbered_lines, parse_json, read_text, split_fields
 
 LOOPBACK = "127.0.0.1"
@@ -19,7 +21,6 @@ _LINE = "host[:port] [nodes] [bind=ADDRESS]"
 _KEYS = {"host": "host", "nodes": "nodes", "slots": "nodes", "port": "port", "bind": "bind"}
 _COLUMNS = _KEYS | dict.fromkeys(["hosts", "hostname", "address", "ip", "machine"], "host")
 _COLUMNS |= dict.fromkeys(["count", "procs", "processes"], "nodes")
-_LABEL = re.compile(r"[a-z0-9_]([a-z0-9_-]{0,61}[a-z0-9_])?")
 _HOST_AND_PORT = re.compile(r"(?P<host>\[.*\]|[^:]*):(?P<port>[^:]*)")
 
 
@@ -33,7 +34,10 @@ class Address(NamedTuple):
 
     def resolved(self) -> "Address":
         """With the host as a number, IPv4 if it has both. Raises OSError for an unknown name."""
-        found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
+        try:
+            found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
+        except UnicodeError:
+            raise OSError(errno.EINVAL, "not a host name") from None
         _, _, _, _, (number, *_) = min(found, key=lambda entry: entry[0] != socket.AF_INET)
         return Address(str(number), self.port)
 
@@ -129,9 +133,11 @@ def parse_address(text: str) -> Address:
     """From HOST:PORT. Raises ValueError."""
     if not (found := _HOST_AND_PORT.fullmatch(text.strip())):
         raise ValueError("should be HOST:PORT, such as alpha.example.org:29600 or [2001:db8::1]:29600")
-    if found["host"] in ("", "*") or _host(found["host"]) in ("0.0.0.0", "::"):
+    if found["host"] in ("", "*") or normal_host(found["host"]) in ("0.0.0.0", "::"):
         raise ValueError("name this machine as the other sites reach it, by its public name or address")
-    return Address(_host(found["host"]), 0 if found["port"] == "0" else _number(found["port"], "port") or 0)
+    return Address(
+        normal_host(found["host"]), 0 if found["port"] == "0" else _number(found["port"], "port") or 0
+    )
 
 
 def _counts(machines: Sequence[HostEntry], total: int) -> list[int]:
@@ -221,26 +227,15 @@ def _machine(fields: dict[str, str]) -> HostEntry:
         if port not in (None, found["port"]):
             raise ValueError("port is given twice")
         host, port = found["host"], found["port"]
-    host, bind = _host(host), fields.get("bind")
+    host, bind = normal_host(host), fields.get("bind")
     if host in ("0.0.0.0", "::"):
         raise ValueError(f"nobody can connect to {host}. Name the machine, and add bind={host}.")
     return HostEntry(
         host=host,
         nodes=_number(fields.get("nodes"), "number of nodes"),
         port=_number(port, "port"),
-        bind=None if bind is None else "0.0.0.0" if bind == "*" else _host(bind),
+        bind=None if bind is None else "0.0.0.0" if bind == "*" else normal_host(bind),
     )
-
-
-def _host(text: str) -> str:
-    """One spelling per host, so that two lines for the same one are seen to be."""
-    try:
-        return str(ipaddress.ip_address(text[1:-1] if text[:1] + text[-1:] == "[]" else text))
-    except ValueError:
-        labels = text.lower().removesuffix(".").split(".")
-    if len(text) > 253 or labels[-1].isdigit() or not all(map(_LABEL.fullmatch, labels)):
-        raise ValueError(f"{text!r:.60} is not a host name or an IP address")
-    return text.lower()
 
 
 def _number(text: str | None, name: str) -> int | None:

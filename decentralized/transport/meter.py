@@ -30,7 +30,7 @@ class Meter:
 
     def limit(self, room: int) -> None:
         if sys.platform == "linux":
-            with suppress(OSError), self._borrowed() as connection:
+            with suppress(OSError, struct.error), self._borrowed() as connection:
                 info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_RECEIVED.size)
                 if _BYTES_RECEIVED.unpack(info)[0] - self.read > room:
                     self.overflowed = True

@@ -8,6 +8,7 @@ import torch
 from safetensors import safe_open
 
 import decentralized
+from decentralized.protocol.broadcast import Flood
 from decentralized.protocol.relay import Relay
 from tests.network import Network, Quadratics, Vector
 
@@ -158,3 +159,56 @@ def test_a_resume_keeps_the_scaling_that_a_late_node_had_no_part_in(launched, tm
     first, *others = scalings()
     launched(settings | {"rounds": 35}, simulated=True, resume=True)
     assert others == [first] * 2 and scalings() == [first] * 3 and "scale" in str(first)
+
+
+def gatherer(fits=None):
+    def script():
+        connection = decentralized.connect(network=LINKS)
+        heard = connection.all_gather("id", decentralized.rank(), fits)
+        if fits and decentralized.rank() not in heard:
+            return heard
+        with decentralized.join(Vector(torch.zeros(2)), connection=connection, rounds=30) as peer:
+            while not peer.done:
+                peer.sync()
+        return heard
+
+    return script
+
+
+def test_nodes_that_have_gathered_apart_never_train_together():
+    late = {"step_ms": 1000, "crashes": [{"node": 1, "at": 0, "restart": 9.0}]}
+    with pytest.raises(decentralized.HandshakeError, match="answers of all_gather"):
+        decentralized.simulate(gatherer(), 3, "line", simulation=late)
+
+
+def test_a_misfit_is_told_at_once_and_the_network_waits_for_one_that_fits():
+    late = {"listeners": [0], "crashes": [{"node": 2, "at": 0, "restart": 20.0}]}
+    answers = decentralized.simulate(gatherer(lambda first, other: other != 1), 3, simulation=late)
+    assert answers == [{0: 0, 2: 2}, {0: 0}, {0: 0, 2: 2}]
+
+
+def test_a_relay_cannot_alter_what_another_node_averages(monkeypatch):
+    honest = Flood.relay
+
+    def relay(flood):
+        if (topic := flood._topics.get("meeting 1")) and flood._links.node == 0 and len(topic.values) > 1:
+            own = flood._schedule.bit(0)
+            topic.values = {v if mask == own else v[:-1] + b"\1": mask for v, mask in topic.values.items()}
+        honest(flood)
+
+    def script():
+        with decentralized.join(Vector(torch.zeros(2)), network=LINKS | {"patience": 20}) as peer:
+            peer.average(score=decentralized.rank())
+        return [event.detail for event in peer.events if event.kind == "refused"]
+
+    monkeypatch.setattr(Flood, "relay", relay)
+    refusals = decentralized.simulate(script, 3, simulation={"listeners": [0]})
+    assert "node 2 has not signed" in refusals[1][0] and "node 1 has not signed" in refusals[2][0]
+
+
+def test_a_late_node_stops_early_with_the_others():
+    late = {"crashes": [{"node": 2, "at": 0, "restart": 17.0}]}
+    stop = {"validation": {"every": 1, "stop": 3}, "validate": lambda: {"loss": 1.0}}
+    network = open_network(3, [0], faults=late, **stop).train(Quadratics(3), 200)
+    first, _, last = (network.peers[node].round for node in range(3))
+    assert 0 < network.notes[2].rounds[0]["round"] < first < 200 and last <= first + 1

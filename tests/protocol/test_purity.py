@@ -5,7 +5,7 @@ import decentralized.protocol
 
 # A list of what may be imported, since the ways to a socket, a file or a clock are too many to name.
 PURE = {"collections", "dataclasses", "enum", "functools", "itertools", "math", "typing"}
-PURE |= {"hashlib", "contextlib", "msgpack", "nacl", "networkx", "pydantic", "zlib"}
+PURE |= {"hashlib", "contextlib", "ipaddress", "re", "msgpack", "nacl", "networkx", "pydantic", "zlib"}
 OURS = {"protocol", "codecs", "topology", "settings", "errors"}
 
 

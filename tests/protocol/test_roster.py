@@ -71,6 +71,7 @@ def test_a_member_cannot_take_an_id_move_another_or_change_the_policy(founder):
         [liar.policy, [[liar.card._replace(id=1, grant=b""), None]]],
         [liar.policy, [[liar.card.granted(liar.signer, 1), None]]],
         [liar.policy, [[victim.card, victim.notices[1]._replace(host="liar")]]],
+        [liar.policy, [[liar.card, liar.notices[2]._replace(host="a..b", port=1).signed(liar.signer)]]],
         [liar.policy.amended(liar.signer, removed=(1,)), []],
     ]
     for papers in forgeries:

@@ -146,6 +146,16 @@ def test_invites_expire_and_are_withdrawn_and_a_member_is_removed(site, cli, tmp
     assert "reached no member" in said and "refuses connections" in said and not (tmp_path / "runs").exists()
 
 
+def test_a_site_that_is_left_alone_waits_and_is_degraded(site, tmp_path):
+    a = site("a", *FOUND, "--set=network.start_timeout=5")
+    b = site("b", "--join=invite")
+    trains_with(b, {0})
+    a.process.send_signal(signal.SIGINT)
+    until(lambda: ("alone", None) in b.events(1))
+    (tmp_path / "end").touch()
+    assert b.end(3)["missing"] == [0]
+
+
 @pytest.mark.skipif(os.geteuid() or not shutil.which("nft"), reason="needs root, iproute2 and nftables")
 def test_four_sites_behind_address_translation(site, cli, tmp_path):
     with Internet(4) as internet:
