@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from decentralized.errors import InputError
@@ -21,6 +22,7 @@ class GossipCallback(TrainerCallback):
     """Gossips after every `local_steps` steps of the Trainer. Other keywords are those of `join`.
 
     The node joins when training begins and leaves when it ends. `peer` is there from the beginning on.
+    A Trainer that runs in several processes is one node.
     """
 
     def __init__(self, local_steps: int = 5, **options: Any) -> None:
@@ -30,15 +32,14 @@ class GossipCallback(TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
     ) -> None:
-        if args.world_size > 1:
-            raise InputError(
-                "GossipCallback: the Trainer already averages gradients over its processes. "
-                "Start the script with `decentralized launch`, not with torchrun or accelerate."
-            )
+        if args.deepspeed:
+            raise InputError("GossipCallback: DeepSpeed keeps the weights where a peer cannot reach them")
         optimizer = given["optimizer"]
         while hasattr(optimizer, "optimizer"):  # accelerate's wrapper runs no hooks
             optimizer = optimizer.optimizer
         options = dict(self._options)
+        if args.world_size > 1:  # a callback gets the model without DDP's wrapper
+            options.setdefault("group", torch.distributed.group.WORLD)
         if isinstance(self._local_steps, int) and self._local_steps > 0:  # `join` words what else it may be
             options.setdefault("rounds", max(1, state.max_steps // self._local_steps))
         if (saved := _state_file(args, state)).is_file() and state.global_step:
@@ -59,8 +60,9 @@ class GossipCallback(TrainerCallback):
     def on_save(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
     ) -> None:
-        if self.peer and (path := _state_file(args, state)).parent.is_dir():
-            write_state(path, self.peer.state_dict())
+        own = self.peer.state_dict() if self.peer else None  # all ranks ask, and only the first gets any
+        if own and (path := _state_file(args, state)).parent.is_dir():
+            write_state(path, own)
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any

@@ -31,9 +31,8 @@ def invite(
 
     Example: decentralized invite runs/alpha -o delta.invite --expires 12h
     """
+    from decentralized.peer.charter import Charter, expiry
     from decentralized.runner import governing
-    from decentralized.runner.open_site import Charter
-    from decentralized.runner.options import expiry
     from decentralized.topology.open import FOUNDER
     from decentralized.transport.invites import describe_expiry
 

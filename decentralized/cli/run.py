@@ -90,9 +90,9 @@ def _invited(
     flags: RunFlags, file: Path | None, out: Path, overrides: dict[str, Any]
 ) -> dict[str, Any] | None:
     """For a site of an open network, the tables that its invite brings."""
+    from decentralized.peer.charter import Charter
+    from decentralized.peer.invitation import to_take
     from decentralized.records.folder import RunFolder
-    from decentralized.runner.invitation import to_take
-    from decentralized.runner.open_site import Charter
     from decentralized.transport.invites import Invite
 
     returns = flags.resume and Charter.file(RunFolder(out)).exists()

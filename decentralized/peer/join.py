@@ -1,44 +1,32 @@
 """Joining a network. An experiment does it just as the user's own loop does."""
 
-import logging
-import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import Any, cast
 
 import torch
 from torch import nn
 
 from decentralized.algorithms.parts import Audit, Local
 from decentralized.errors import InputError
-from decentralized.peer import unlaunched
 from decentralized.peer.callback import Callback
-from decentralized.peer.checkpoints import CommonCheckpoints, earlier_method
-from decentralized.peer.config import NodeConfig
 from decentralized.peer.connection import Connection
+from decentralized.peer.flags import File, Flags
+from decentralized.peer.joining import Joining, tables_at
 from decentralized.peer.loop import Loop, Stateful
 from decentralized.peer.node import Node, launched
-from decentralized.peer.overrides import override
 from decentralized.peer.peer import Peer
-from decentralized.peer.rank import rank, size
-from decentralized.peer.recorder import AccountFile
-from decentralized.peer.settings import REGISTRIES, PeerSettings
-from decentralized.peer.tables import CheckpointSettings
-from decentralized.peer.validation import EarlyStopping, Milestones, Validate, Validation
+from decentralized.peer.rank import Place, own_place
+from decentralized.peer.team.layout import Layout
+from decentralized.peer.team.peer import TeamPeer
+from decentralized.peer.unlaunched import Start
+from decentralized.peer.validation import Validate
 from decentralized.protocol.settings import NetworkSettings
-from decentralized.records.folder import RunFolder
-from decentralized.records.shared import LogSettings
-from decentralized.settings import Settings, flatten
-
-logger = logging.getLogger(__name__)
+from decentralized.settings import Settings
 
 Table = Mapping[str, Any] | Settings | str | None
-File = str | os.PathLike[str] | None
 
 _connected: dict[Connection, Node] = {}  # from `connect` until `join`
-_joined: WeakKeyDictionary[nn.Module, NodeConfig] = WeakKeyDictionary()
 
 
 def connect(
@@ -49,17 +37,21 @@ def connect(
     out: File = None,
     keys: File = None,
     insecure: bool = False,
+    listen: str | None = None,
+    invite: File = None,
+    join: File = None,
+    wait_for: int | None = None,
+    expires: float | None = None,
     resume: bool = False,
 ) -> Connection:
     """Reach the neighbours before there is a model, to `all_gather` such things as the classes.
 
     Pass the result to `join` as `connection`, in place of these arguments. `resume` lets `out` exist.
     """
-    settings = NetworkSettings.parse(_tables(launched.node, network=network).get("network"), "network")
-    schedule = (
-        launched.node.config.schedule if launched.node else unlaunched.make_schedule(graph, seed or 0, size())
-    )
-    node = launched.node or unlaunched.start_node(schedule, seed or 0, out, keys, insecure, resume)
+    flags = Flags(graph, seed, out, keys, insecure, listen, invite, join, wait_for, expires)
+    origin = launched.node or Start(flags, own_place())
+    settings = NetworkSettings.parse(tables_at(origin, {"network": network}).get("network"), "network")
+    node = origin if isinstance(origin, Node) else origin.node(settings, resume)
     _connected[connection := node.connect(settings)] = node
     return connection
 
@@ -92,11 +84,17 @@ def join(
     validate: Validate | None = None,
     audit: Audit | None = None,
     connection: Connection | None = None,
+    group: "torch.distributed.ProcessGroup | None" = None,
     graph: Table = None,
     seed: int | None = None,
     out: File = None,
     keys: File = None,
     insecure: bool = False,
+    listen: str | None = None,
+    invite: File = None,
+    join: File = None,
+    wait_for: int | None = None,
+    expires: float | None = None,
 ) -> Peer:
     """Meet the neighbours, and gossip after every `local_steps` steps of `optimizer`; by default 5.
 
@@ -116,104 +114,51 @@ def join(
     `validate()` its scores on held-out samples, and `audit(before, after)` what a change of the trainable
     parameters reveals.
 
-    `graph`, `seed`, `out`, `keys` and `insecure` stand for the launcher's flags under srun or torchrun,
-    or in a script that runs by itself. Under `decentralized launch` the flags count instead.
+    The processes that share a model under DDP or FSDP2 are one node, and each calls `join`. `group` names
+    them if the model does not tell.
+
+    `graph` to `expires` stand for the launcher's flags under srun or torchrun, or in a script that runs by
+    itself; `expires` is in seconds. Under `decentralized launch` the flags count instead.
     """
     _check_arguments(model, optimizer, local_steps, callbacks, stateful, save=save, validate=validate)
+    flags = Flags(graph, seed, out, keys, insecure, listen, invite, join, wait_for, expires)
+    layout, patterns = Layout.of(model, group), _as_patterns(private)
     node = _connected.pop(connection, None) if connection else launched.node
     if (node and node.peer) or (connection and not node):
         raise InputError("a launched script can join only once")
-    if connection and (network or graph or seed or out or keys or insecure):
+    if connection and (misplaced := ["network"] * bool(network) + flags.given()):
+        raise InputError(f"join: with a connection, network and the flags go to connect: {misplaced[0]} too")
+    if node and len(layout.ranks) > 1:
         raise InputError(
-            "join: with a connection, network, graph, seed, out, keys and insecure go to connect"
+            f"join: the model's {len(layout.ranks)} processes are one node, but "
+            + (
+                "`decentralized launch` has made each a node. Start the script with torchrun."
+                if launched.node
+                else "connect has made each a node. Leave out connect, and give its arguments to join."
+            )
         )
-    tables = _tables(
-        node,
-        sharing=sharing,
-        mixing=mixing,
-        correction=correction,
-        privacy=privacy,
-        participation=participation,
-        network=network,
-        validation=validation,
-        checkpoint=checkpoint,
-        log=log,
-        init=init,
-    )
-    tables |= {"network": connection.settings} if connection else {}
-    if "checkpoint" in tables and checkpoint is None:
-        raise InputError("checkpoint: the script must ask for them, with join(..., checkpoint={})")
-    kept = (
-        CheckpointSettings.parse(tables.pop("checkpoint"), "checkpoint") if "checkpoint" in tables else None
-    )
-    logs = LogSettings.parse(tables.pop("log", None), "log")
-    schedule = node.config.schedule if node else unlaunched.make_schedule(graph, seed or 0, size())
-    folder = node.config.folder if node else RunFolder(Path(out).expanduser()).node(rank()) if out else None
-    settings = PeerSettings.parse(
-        schedule=schedule,
-        earlier=earlier_method(state, folder.checkpoints if kept and folder else None),
-        private=_as_patterns(private),
-        **tables,
-    )
-    settings.check_run(schedule.most, rounds)
-    local = Local.given(samples, class_counts, loss, audit)
-    if validate:
-        local = replace(local, validation_loss=lambda: validate().get("loss"))
-    elif settings.validation:
-        raise InputError("validation needs join(..., validate=...), a function that returns the scores")
-    local.require(settings.needs())
-    if optimizer is None:
-        settings.refuse_without_optimizer()
-
-    resuming = None if kept and not state else bool(state)
-    node = node or unlaunched.start_node(schedule, seed or 0, out, keys, insecure, resuming)
-    other, _joined[model] = _joined.get(model, node.config), node.config
-    if other.progress is node.config.progress and other.node != node.config.node:
-        raise InputError("two simulated nodes share one model: build it inside the node's function")
-    if folder := node.config.folder:
-        local = replace(local, privacy_journal=AccountFile(folder))
-    elif kept and not node.config.node:
-        logger.warning("with no `out` folder, no checkpoint is written")
-    if not folder and state and settings.privacy and settings.privacy.noisy:
-        logger.warning(
-            "with no `out` folder, epsilon leaves out any round that was run after `state` was saved"
-        )
-    node.recorder.settings, node.recorder.result["settings"] = logs, settings.repeatable()
+    tables = {
+        "sharing": sharing,
+        "mixing": mixing,
+        "correction": correction,
+        "privacy": privacy,
+        "participation": participation,
+        "network": network,
+        "validation": validation,
+        "checkpoint": checkpoint,
+        "log": log,
+        "init": init,
+    }
+    steps, local = local_steps or 5 if optimizer else 1, Local.given(samples, class_counts, loss, audit)
     stateful = {} if stateful is None else stateful
-    loop = Loop(
-        model, optimizer, local_steps or 5 if optimizer else 1, auto_sync, rounds, local, stateful, save
-    )
-    connection = connection or node.connect(settings.network)
-    try:
-        callbacks = [*callbacks, *([Milestones(kept.keep_every, loop)] if kept and kept.keep_every else [])]
-        if validate and (checks := settings.validation):
-            callbacks.append(scores := Validation(checks, validate, loop))
-            if checks.steers:
-                callbacks.append(
-                    EarlyStopping(checks, scores, loop, connection, settings.sharing.part.silent)
-                )
-        checkpoints = CommonCheckpoints(folder.checkpoints, kept.every, schedule) if kept and folder else None
-        node.peer = Peer(loop, settings, connection, callbacks, checkpoints, state)
-    except BaseException as error:
-        connection.close(error)
-        raise
-    return node.peer
+    loop = Loop(layout.model, optimizer, steps, auto_sync, rounds, local, stateful, save)
 
+    def joining(place: Place) -> Joining:
+        return Joining(node or Start(flags, place), tables, patterns, state, connection)
 
-def _tables(node: Node | None, **given: Any) -> dict[str, Any]:
-    """The script's tables, under those of its launcher."""
-    return override(override(_as_tables(given), {}), flatten(_as_tables(node.tables)) if node else {})
-
-
-def _as_tables(given: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: _as_table(name, table) for name, table in given.items() if table is not None}
-
-
-def _as_table(name: str, table: Any) -> Any:
-    if not isinstance(table, Settings):
-        return table
-    chosen = {r.key: table.part for r in REGISTRIES if r.table == name and isinstance(table, r.base.Settings)}
-    return chosen | {key: getattr(table, key) for key in table.model_fields_set}
+    if layout.is_team:
+        return cast(Peer, TeamPeer(layout, loop, validate, callbacks, joining))
+    return cast(Peer, joining(own_place()).start(loop, validate, callbacks).peer)
 
 
 def _as_patterns(private: Any) -> list[str]:

@@ -51,12 +51,19 @@ class Loop:
             self.optimizer.load_state_dict(state["optimizer"])
 
     def state_dict(self) -> dict[str, Any]:
-        own = self.stateful
-        task = {k: v.state_dict() for k, v in own.items()} if isinstance(own, Mapping) else own.state_dict()
-        return self.trained() | {"task": task, "random": random_state()}
+        return self.trained() | self.surroundings()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.load_trained(state)
+        self.load_surroundings(state)
+
+    def surroundings(self) -> dict[str, Any]:
+        """What each process has of its own, also where several train one model."""
+        own = self.stateful
+        task = {k: v.state_dict() for k, v in own.items()} if isinstance(own, Mapping) else own.state_dict()
+        return {"task": task, "random": random_state()}
+
+    def load_surroundings(self, state: Mapping[str, Any]) -> None:
         if not isinstance(self.stateful, Mapping):
             self.stateful.load_state_dict(state["task"])
         elif odd := self.stateful.keys() ^ state["task"].keys():

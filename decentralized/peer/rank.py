@@ -1,6 +1,7 @@
 """Which node this process is, from what its launcher put into the environment."""
 
 import os
+from typing import NamedTuple
 
 from decentralized.errors import InputError
 
@@ -10,13 +11,26 @@ _TORCHRUN = ("RANK", "WORLD_SIZE")
 _SRUN = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
 
 
+class Place(NamedTuple):
+    """A process's node among those of its job. A node may be several of the job's processes."""
+
+    node: int
+    nodes: int
+    processes: int
+
+
+def own_place() -> Place:
+    """If each process is a node."""
+    return Place(rank(), size(), size())
+
+
 def rank() -> int:
-    """This node's number, from 0. It works before `join`, and in a DataLoader's workers."""
+    """This process's number, from 0. It works before `join`, and in a DataLoader's workers."""
     return _place()[0]
 
 
 def size() -> int:
-    """The number of nodes: with an invite, at this site. It is 1 in a script that was started by itself."""
+    """The number of processes: with an invite, at this site. It is 1 in a script that runs by itself."""
     return _place()[1]
 
 

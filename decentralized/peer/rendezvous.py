@@ -34,11 +34,14 @@ _reserved: list[socket.socket] = []  # the port of each meeting so far, which mu
 
 
 def meet(
-    node: int, schedule: Schedule, keys: Path | None, insecure: bool
+    node: int, schedule: Schedule, keys: Path | None, insecure: bool, processes: int | None = None
 ) -> tuple[dict[int, Address], Keyring | None]:
-    """On one machine, nodes with no `keys` make their own and publish the public halves."""
+    """On one machine, nodes with no `keys` make their own and publish the public halves.
+
+    The job has more `processes` than nodes if several are one node.
+    """
     first, neighbours = _first_machine(), schedule.neighbours(node)
-    one_machine = _on_one_machine(first, schedule.size)
+    one_machine = _on_one_machine(first, processes or schedule.size)
     if not (keys or insecure or one_machine):
         raise InputError(
             "nodes on several machines need keys: run `decentralized keys -o FILE`. Pass keys=FILE or set "
@@ -46,7 +49,7 @@ def meet(
         )
     keyring = Keyring.read(keys, node, neighbours) if keys and not insecure else None
     address, holder = reserve(Address(LOOPBACK if one_machine else _own_host(first), 0))
-    job = _job(first, schedule.size) if one_machine else "job"  # a store serves only one
+    job = _job(first, processes or schedule.size) if one_machine else "job"  # a store serves only one
     meeting, deadline = f"{job}.{len(_reserved)}", time.monotonic() + _PATIENCE
     _reserved.append(holder)
     secret = new_secret()

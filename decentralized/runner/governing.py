@@ -9,11 +9,11 @@ from typing import Any
 from filelock import FileLock
 
 from decentralized.errors import InputError, WireError
+from decentralized.peer.charter import Charter, with_listeners
 from decentralized.protocol.credentials import MOST_INVITES, WITHDRAWN
 from decentralized.protocol.roster import Roster
 from decentralized.protocol.signatures import Signer
 from decentralized.records.folder import RunFolder
-from decentralized.runner.open_site import Charter, with_listeners
 from decentralized.topology.open import FOUNDER
 from decentralized.transport.dialling import visit
 from decentralized.transport.hosts import LOOPBACK

@@ -1,12 +1,9 @@
 """How and where a run is started. None of it changes the result, so none of it is in the experiment."""
 
-import math
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
 DEFAULT_PORT = 29600
-_WEEK = 7 * 86_400.0
 
 
 @dataclass(frozen=True)
@@ -29,8 +26,3 @@ class Options:
     join: Path | None = None
     wait_for: int | None = None
     expires: float | None = None  # seconds for which a new invite holds
-
-
-def expiry(seconds: float | None) -> int:
-    """Of an invite that is made now, in seconds since 1970."""
-    return int(min(math.ceil(time.time()) + (_WEEK if seconds is None else seconds), 2**40))

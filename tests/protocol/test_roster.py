@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from decentralized.errors import InputError, WireError
+from decentralized.peer.invitation import to_offer, to_take
 from decentralized.protocol.actions import Contact
 from decentralized.protocol.credentials import WITHDRAWN, Card, Policy
 from decentralized.protocol.roster import Roster
 from decentralized.protocol.signatures import Signer, curve_key
-from decentralized.runner.invitation import to_offer, to_take
 from decentralized.transport.invites import Invite
 
 INVITE, EXPIRY = Signer(b"i" * 32), 1000

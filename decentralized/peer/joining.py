@@ -1,0 +1,132 @@
+"""From the arguments of `join` to a peer: first the settings, which change nothing, and then the start."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import nn
+
+from decentralized.errors import InputError
+from decentralized.peer.callback import Callback
+from decentralized.peer.checkpoints import CommonCheckpoints, earlier_method
+from decentralized.peer.config import NodeConfig
+from decentralized.peer.connection import Connection
+from decentralized.peer.loop import Loop
+from decentralized.peer.node import Node
+from decentralized.peer.overrides import override
+from decentralized.peer.peer import Peer
+from decentralized.peer.recorder import AccountFile
+from decentralized.peer.settings import REGISTRIES, PeerSettings
+from decentralized.peer.tables import CheckpointSettings
+from decentralized.peer.unlaunched import Start
+from decentralized.peer.validation import EarlyStopping, Milestones, Validate, Validation
+from decentralized.records.shared import LogSettings
+from decentralized.settings import Settings, flatten
+
+logger = logging.getLogger(__name__)
+
+_joined: WeakKeyDictionary[nn.Module, NodeConfig] = WeakKeyDictionary()
+
+
+class Joining:
+    """`origin` is the node that a launcher or `connect` has made, or else what will make one."""
+
+    def __init__(
+        self,
+        origin: Node | Start,
+        given: Mapping[str, Any],
+        private: Sequence[str],
+        state: Mapping[str, Any] | None,
+        connection: Connection | None,
+    ) -> None:
+        self._origin, self._state, self._connection = origin, state, connection
+        known = origin.config if isinstance(origin, Node) else origin
+        tables = tables_at(origin, given) | ({"network": connection.settings} if connection else {})
+        self._kept = None
+        if "checkpoint" in tables:
+            if given["checkpoint"] is None:
+                raise InputError("checkpoint: the script must ask for them, with join(..., checkpoint={})")
+            self._kept = CheckpointSettings.parse(tables.pop("checkpoint"), "checkpoint")
+        self._logs = LogSettings.parse(tables.pop("log", None), "log")
+        self._most = known.schedule.most
+        earlier = earlier_method(state, known.folder.checkpoints if self._kept and known.folder else None)
+        self.settings = PeerSettings.parse(
+            schedule=known.schedule, earlier=earlier, private=private, **tables
+        )
+
+    def start(
+        self,
+        loop: Loop,
+        validate: Validate | None,
+        callbacks: Sequence[Callback],
+        build: Callable[..., Peer] = Peer,
+    ) -> Node:
+        """Returns the node, with its `peer`."""
+        settings, kept, state, local = self.settings, self._kept, self._state, loop.local
+        settings.check_run(self._most, loop.rounds)
+        if validate:
+            local = replace(local, validation_loss=lambda: validate().get("loss"))
+        elif settings.validation:
+            raise InputError("validation needs join(..., validate=...), a function that returns the scores")
+        local.require(settings.needs())
+        if loop.optimizer is None:
+            settings.refuse_without_optimizer()
+
+        node = self._node(loop.model)
+        if folder := node.config.folder:
+            local = replace(local, privacy_journal=AccountFile(folder))
+        loop, schedule = replace(loop, local=local), node.config.schedule
+        connection = self._connection or node.connect(settings.network)
+        try:
+            callbacks = [
+                *callbacks,
+                *([Milestones(kept.keep_every, loop)] if kept and kept.keep_every else []),
+            ]
+            if validate and (checks := settings.validation):
+                callbacks.append(scores := Validation(checks, validate, loop))
+                if checks.steers:
+                    callbacks.append(
+                        EarlyStopping(checks, scores, loop, connection, settings.sharing.part.silent)
+                    )
+            checkpoints = (
+                CommonCheckpoints(folder.checkpoints, kept.every, schedule) if kept and folder else None
+            )
+            node.peer = build(loop, settings, connection, callbacks, checkpoints, state)
+        except BaseException as error:
+            connection.close(error)
+            raise
+        return node
+
+    def _node(self, model: nn.Module) -> Node:
+        node, settings, kept, state = self._origin, self.settings, self._kept, self._state
+        if isinstance(node, Start):
+            node = node.node(settings.network, resuming=None if kept and not state else bool(state))
+        other, _joined[model] = _joined.get(model, node.config), node.config
+        if other.progress is node.config.progress and other.node != node.config.node:
+            raise InputError("two simulated nodes share one model: build it inside the node's function")
+        if not node.config.folder and kept and (node.config.enrolment or not node.config.node):
+            logger.warning("with no `out` folder, no checkpoint is written")
+        if not node.config.folder and state and settings.privacy and settings.privacy.noisy:
+            logger.warning(
+                "with no `out` folder, epsilon leaves out any round that was run after `state` was saved"
+            )
+        node.recorder.settings, node.recorder.result["settings"] = self._logs, settings.repeatable()
+        return node
+
+
+def tables_at(origin: Node | Start, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The script's tables, under those of its launcher or its invite."""
+    return override(override(_as_tables(given), {}), flatten(_as_tables(origin.tables)))
+
+
+def _as_tables(given: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _as_table(name, table) for name, table in given.items() if table is not None}
+
+
+def _as_table(name: str, table: Any) -> Any:
+    if not isinstance(table, Settings):
+        return table
+    chosen = {r.key: table.part for r in REGISTRIES if r.table == name and isinstance(table, r.base.Settings)}
+    return chosen | {key: getattr(table, key) for key in table.model_fields_set}
