@@ -43,7 +43,8 @@ class Joining:
     ) -> None:
         self._origin, self._state, self._connection = origin, state, connection
         known = origin.config if isinstance(origin, Node) else origin
-        tables = tables_at(origin, given) | ({"network": connection.settings} if connection else {})
+        tables = tables_at(origin, given)
+        tables |= {"network": connection.settings} if connection else {}
         self._kept = None
         if "checkpoint" in tables:
             if given["checkpoint"] is None:

@@ -60,7 +60,7 @@ class Team:
         )
         self._stand_in = StandIn(self._weights.whole) if optimizer and self.is_first else None
         self._is_pulled = False  # in this call
-        self._frozen = True  # whether the frozen weights move too, in this call or the next
+        self._versions: list[int] | None = None  # of the frozen weights, while all ranks have the same
         self.calls.services |= {
             "pull": self._serve_pull,
             "push": lambda frozen: self._weights.push(self.calls.crew, frozen),
@@ -98,7 +98,8 @@ class Team:
 
         def lead(heard: list[Any]) -> Any:
             self._is_pulled = False
-            self._frozen |= name == "consolidate" or any(loaded for loaded, _ in heard)
+            if any(loaded for loaded, _ in heard):
+                self._versions = None
             wrapper = self._layout.wrapper
             guard = wrapper and wrapper.register_forward_pre_hook(self._refuse_alone, prepend=True)
             try:
@@ -154,9 +155,10 @@ class Team:
             local = replace(local, train_loss=(loss := lambda: self.ask("loss")), validation_loss=loss)
         if saver and self._layout.is_sharded:
             saver = lambda folder: self._with_weights("save", str(folder))  # noqa: E731
-        steps = NEVER if self._stand_in else 1
-        own = (self._weights.whole, self._stand_in, steps, False, loop.rounds, local, {}, saver)
-        return TeamLoop(*own, self.calls.everyone, self._keeper)
+        model, steps, everyone = self._weights.whole, NEVER if self._stand_in else 1, self.calls.everyone
+        return TeamLoop(
+            model, self._stand_in, steps, False, loop.rounds, local, {}, saver, everyone, self._keeper
+        )
 
     def _scores(self) -> Mapping[str, Any]:
         """The means of the ranks' scores, weighted by their `samples` if they tell them."""
@@ -165,14 +167,20 @@ class Team:
         return means | ({"samples": sum(s.get("samples", 0) for s in heard)} if "samples" in means else {})
 
     def _with_weights(self, service: str, *arguments: Any) -> Any:
-        self.calls.everyone("push", self._frozen)
+        self._push()
         return self.calls.everyone(service, *arguments)
 
     def _pull(self) -> None:
         """Once in a call. After that, the whole model is ahead of the ranks'."""
         if not self._is_pulled:
             self._is_pulled = True
-            self.calls.everyone("pull", self._frozen)
+            self.calls.everyone("pull", self._versions is None)
+
+    def _push(self) -> None:
+        """Frozen weights change too when a node takes a neighbour's model."""
+        versions = [p._version for p in self._weights.whole.parameters() if not p.requires_grad]
+        self.calls.everyone("push", versions != self._versions)
+        self._versions = versions
 
     def _serve_pull(self, frozen: bool) -> None:
         if self._layout.is_sharded and not dist.is_initialized():
@@ -200,8 +208,7 @@ class Team:
         if not self.inner:
             return
         if self._is_pulled:
-            self.calls.everyone("push", self._frozen)
-            self._frozen = False
+            self._push()
         status = {name: getattr(self.inner, name) for name in TOLD}
         self.calls.everyone("status", status, self.steps.taken, math.prod(c.pace for c in self._callbacks))
 
