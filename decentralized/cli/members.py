@@ -78,3 +78,4 @@ def _say(text: str, told: bool) -> None:
     print(text)
     if not told:
         print("No running member could be reached. It takes effect when this site goes on with --resume.")
+        print("Members that it has not heard of must then join anew.")

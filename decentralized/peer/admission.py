@@ -55,6 +55,8 @@ class Admission:
             self._rosters = [charter.roster(folder, node) for node in charter.nodes]
             if wish.join and Invite.read(wish.join).network != charter.invite.network:
                 raise InputError(f"{wish.join} is for another network than the one in {folder.path}")
+            if wish.invite:
+                self._renew(wish.invite)
             listen = listen or charter.listen
         if listen:
             address, holder = _listen_at(listen)
@@ -113,6 +115,19 @@ class Admission:
                 current = with_listeners(invite, charter.roster(folder))
                 if invite.secret == charter.invite.secret and set(current.listeners) - set(invite.listeners):
                     current.write(path)
+
+    def _renew(self, path: Path) -> None:
+        """A founder that returns keeps the invite in that file, if it still holds. Else it makes a new one."""
+        charter, founder = self.charter, self._rosters[0]
+        if charter.nodes[0] != FOUNDER:
+            raise InputError("--invite: this site has joined, and only the first site makes invites")
+        with suppress(InputError):
+            earlier = Invite.read(path)
+            if self._wish.expires is None and founder.policy.expiry(Signer(earlier.secret).key) > time.time():
+                charter.invite = earlier
+                return
+        invites = charter.new_invite(founder, expiry(self._wish.expires))
+        charter.policy = founder.policy = founder.policy.amended(founder.signer, invites=invites)
 
     def _found(self, count: int) -> Charter:
         secret, expires = new_secret(), expiry(self._wish.expires)

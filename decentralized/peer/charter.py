@@ -3,15 +3,19 @@
 import hashlib
 import math
 import time
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 from decentralized.errors import InputError
+from decentralized.protocol.credentials import MOST_INVITES
 from decentralized.protocol.roster import Roster
+from decentralized.protocol.signatures import Signer
 from decentralized.records.folder import RunFolder
 from decentralized.topology.open import FOUNDER
 from decentralized.transport.invites import NEVER, Invite, load_private, save_private
+from decentralized.transport.keys import new_secret
 
 _MOST_LISTED = 16  # listeners in an invite
 _WEEK = 7 * 86_400.0
@@ -48,10 +52,26 @@ class Charter:
         except OSError as error:
             raise InputError(f"{self.file(folder)}: cannot write: {error.strerror}") from None
 
+    def new_invite(self, founder: Roster, expires: int) -> tuple[tuple[bytes, int], ...]:
+        """Returns the invites of the policy that makes it hold."""
+        if len(founder.policy.invites) >= MOST_INVITES:
+            raise InputError(f"a network can have {MOST_INVITES} invites. One serves any number of sites.")
+        self.invite = with_listeners(replace(self.invite, secret=new_secret(), expires=expires), founder)
+        return (*founder.policy.invites, (Signer(self.invite.secret).key, expires))
+
     def roster(self, folder: RunFolder, node: int | None = None) -> Roster:
         roster = load_private(folder.node(self.nodes[0] if node is None else node).roster, Roster.restore)
         roster.hear([self.policy, []])
         return roster
+
+
+def is_unused(folder: RunFolder) -> bool:
+    """Whether the site has failed before its first round. Then it may try again, with other settings."""
+    with suppress(InputError):
+        summary = folder.read_summary()
+        has_trained = summary.get("rounds") or any(folder.nodes.glob("*/checkpoints/*"))
+        return Charter.file(folder).exists() and summary.get("status") == "failed" and not has_trained
+    return False
 
 
 def with_listeners(invite: Invite, roster: Roster) -> Invite:

@@ -25,6 +25,10 @@ class Policy(NamedTuple):
     removed: tuple[int, ...] = ()
     signature: bytes = b""
 
+    def expiry(self, invite: bytes) -> int:
+        """An unknown invite is as good as withdrawn."""
+        return dict(self.invites).get(invite, WITHDRAWN)
+
     def amended(self, founder: Signer, **changes: Any) -> Self:
         policy = self._replace(version=self.version + 1, **changes)
         return policy._replace(signature=founder.sign("policy", policy[:-1]))

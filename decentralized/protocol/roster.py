@@ -11,6 +11,7 @@ from decentralized.protocol.signatures import KEY, Signer, curve_key, has_signed
 from decentralized.protocol.streams import VERSION
 from decentralized.topology.open import FOUNDER, MOST_MEMBERS
 
+CENSUS = 256  # cards in one answer
 _MOST_NAMED = 8  # listeners that a visitor is told of
 
 
@@ -117,6 +118,10 @@ class Roster:
         """The greeting of one who only wants the answer."""
         return [VERSION, "visit", self.papers([self.card.id])]
 
+    def census(self, first: int) -> Any:
+        """The greeting of a founder that wants the cards from that one on."""
+        return [VERSION, first, self.papers([self.card.id])]
+
     def enrolled(self, papers: Any) -> Self:
         """The roster of a newcomer, from the answer to its visit."""
         self.hear(papers)
@@ -132,12 +137,15 @@ class Roster:
                 return Answer(
                     None, f"it has wire version {VERSION}, and this site {version}. Upgrade the older"
                 )
-            case [_, "link" | "visit" as purpose, [policy, [[fields, _]]] as papers]:
+            case [_, "link" | "visit" | int() as purpose, [policy, [[fields, _]]] as papers]:
                 card = Card.read(fields, self.network)
                 with suppress(WireError):  # a newcomer has none yet
                     self.hear([policy, []])
                 if refusal := self._refusal(card, key, date):
                     return Answer(None, refusal, self.papers([]))
+                if isinstance(purpose, int) and card.id == FOUNDER:
+                    cards = list(self.cards.values())[purpose : purpose + CENSUS]
+                    return Answer(None, "", [self.policy, [[each, None] for each in cards]])
                 if purpose == "link":
                     self.hear([self.policy, papers[1]])
                     return Answer(card.id, "", self.papers([self.card.id]))

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +9,14 @@ from filelock import FileLock
 
 from decentralized.errors import InputError, WireError
 from decentralized.peer.charter import Charter, with_listeners
-from decentralized.protocol.credentials import MOST_INVITES, WITHDRAWN
-from decentralized.protocol.roster import Roster
+from decentralized.protocol.credentials import WITHDRAWN
+from decentralized.protocol.roster import CENSUS, Roster
 from decentralized.protocol.signatures import Signer
 from decentralized.records.folder import RunFolder
-from decentralized.topology.open import FOUNDER
+from decentralized.topology.open import FOUNDER, MOST_MEMBERS
 from decentralized.transport.dialling import visit
 from decentralized.transport.hosts import LOOPBACK
 from decentralized.transport.invites import Invite, check_invite_path
-from decentralized.transport.keys import new_secret
 
 _TO_ANSWER = 3.0  # seconds for one listener
 
@@ -27,11 +25,7 @@ def invite(folder: RunFolder, path: Path, expires: int) -> tuple[Invite, bool]:
     """Write a new invite. Like the others, it also returns whether a running member has been told."""
     check_invite_path(path)
     with _governing(folder) as (charter, roster):
-        if len(roster.policy.invites) >= MOST_INVITES:
-            raise InputError(f"a network can have {MOST_INVITES} invites. One serves any number of sites.")
-        charter.invite = with_listeners(replace(charter.invite, secret=new_secret(), expires=expires), roster)
-        charter.invite_file = str(path.absolute())
-        invites = (*roster.policy.invites, (Signer(charter.invite.secret).key, expires))
+        invites, charter.invite_file = charter.new_invite(roster, expires), str(path.absolute())
         told = _decree(folder, charter, roster, invites=invites)
     charter.invite.write(path)
     return charter.invite, told
@@ -41,7 +35,7 @@ def copy_invite(folder: RunFolder, path: Path) -> Invite:
     """At any site: the invite by which it came, with the listeners of today."""
     charter = Charter.load(folder)
     roster = charter.roster(folder)
-    if dict(roster.policy.invites).get(Signer(charter.invite.secret).key) == WITHDRAWN:
+    if roster.policy.expiry(Signer(charter.invite.secret).key) == WITHDRAWN:
         raise InputError(
             f"{folder.path}: this site's invite is withdrawn, and only the first site makes new ones"
         )
@@ -75,7 +69,14 @@ def _governing(folder: RunFolder) -> Iterator[tuple[Charter, Roster]]:
     if Charter.load(folder).nodes[0] != FOUNDER:
         raise InputError(f"{folder.path}: only the first site, which has run with --invite, can do this")
     with FileLock(folder.private / ".lock", timeout=120):
-        yield (charter := Charter.load(folder)), charter.roster(folder)
+        roster = (charter := Charter.load(folder)).roster(folder)
+        for first in range(0, MOST_MEMBERS, CENSUS):  # members may have come while this site was stopped
+            if (
+                not (papers := _ask(charter, roster, roster.census(first)))
+                or len(roster.hear(papers)) < CENSUS
+            ):
+                break
+        yield charter, roster
 
 
 def _without(roster: Roster, keys: set[bytes]) -> dict[str, Any]:
@@ -85,12 +86,19 @@ def _without(roster: Roster, keys: set[bytes]) -> dict[str, Any]:
 
 
 def _decree(folder: RunFolder, charter: Charter, roster: Roster, **changes: Any) -> bool:
-    """One listener is enough: it tells the others. This site's own may not answer to its public name."""
+    """One listener is enough: it tells the others."""
     charter.policy = roster.policy = roster.policy.amended(roster.signer, **changes)
     charter.save(folder)
+    return _ask(charter, roster, roster.visit()) is not None
+
+
+def _ask(charter: Charter, roster: Roster, greeting: Any) -> Any:
+    """The first answer of any listener. This site's own may not be reachable by its public name."""
     own = roster.contact(FOUNDER)
-    for contact in (own, *with_listeners(charter.invite, roster).listeners[1:], own._replace(host=LOOPBACK)):
+    others = [contact for contact in with_listeners(charter.invite, roster).listeners if contact != own]
+    for contact in (own, own._replace(host=LOOPBACK), *others):
         with suppress(ConnectionError, WireError):
-            if not visit(contact, roster.signer.curve_secret, roster.visit(), _TO_ANSWER)[0]:
-                return True
-    return False
+            refusal, papers = visit(contact, roster.signer.curve_secret, greeting, _TO_ANSWER)
+            if not refusal:
+                return papers
+    return None

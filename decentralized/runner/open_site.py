@@ -5,7 +5,7 @@ from typing import Any
 
 from decentralized.errors import InputError
 from decentralized.peer.admission import Admission, Wish
-from decentralized.peer.charter import Charter
+from decentralized.peer.charter import Charter, is_unused
 from decentralized.protocol.roster import Enrolment
 from decentralized.records.folder import RunFolder
 from decentralized.runner import limits
@@ -19,7 +19,7 @@ class OpenSite(Site):
     def __init__(self, experiment: Experiment, options: Options, stack: ExitStack) -> None:
         folder, run = RunFolder(options.out.absolute()), experiment.run
         count, listen = run.graph.nodes or 1, options.listen
-        if options.resume and Charter.file(folder).exists():
+        if (options.resume or is_unused(folder)) and Charter.file(folder).exists():
             charter = Charter.load(folder)
             count, listen = len(charter.nodes), listen or charter.listen
         elif folder.experiment.exists() or Charter.file(folder).exists():

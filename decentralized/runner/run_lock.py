@@ -10,6 +10,7 @@ from filelock import FileLock, Timeout
 
 from decentralized.atomic import output_file
 from decentralized.errors import InputError
+from decentralized.peer.charter import is_unused
 from decentralized.records.folder import RunFolder
 from decentralized.runner.experiment import Experiment
 from decentralized.runner.options import Options
@@ -35,8 +36,9 @@ def lock_run(
 ) -> RunFolder:
     """Other launchers are kept out of the folder until `stack` closes."""
     folder = RunFolder(options.out)
-    resuming = options.resume and folder.experiment.is_file()
-    if not resuming:
+    is_retry = is_unused(folder)
+    resuming = options.resume and folder.experiment.is_file() and not is_retry
+    if not (resuming or is_retry):
         if folder.experiment.is_file():
             raise InputError(f"{folder.path} holds a run. Choose another --out, or go on with --resume.")
         RunFolder.create(folder.path)

@@ -87,7 +87,7 @@ def test_one_file_and_one_command_and_a_late_site_takes_the_scaling_and_classes(
     b = site("b", "--join=invite", "--nodes=2", "--set=data.path=b.csv", verb="run")
     until(lambda: a.round(0) > 3)
     b.node(b.id).suspend()  # so that the run is not over before the late ones are there
-    assert "class 'z'" in cli("run", "--join=invite", "--set=data.path=odd.csv", code=1).stderr
+    assert "class 'z'" in cli("run", "--join=invite", "--set=data.path=odd.csv", "-o", "c", code=1).stderr
     c = site("c", "--join=invite", "--set=data.path=c.csv", verb="run")
     until(lambda: ("joined", None) in c.events(c.id))
     b.node(b.id).resume()
@@ -95,7 +95,7 @@ def test_one_file_and_one_command_and_a_late_site_takes_the_scaling_and_classes(
     assert len({found for summary in summaries for found in hashes(summary)}) == 1
     assert described(a) == described(c) and '["a", "b", "c"]' in str(described(c))
     assert [summary["rounds"] for summary in summaries] == [150] * 3
-    assert list(read_runs([run.out for run in (a, b, c)])[0].nodes) == [0, 1, 2, 4]
+    assert list(read_runs([run.out for run in (a, b, c)])[0].nodes) == [0, 1, 2, 3]
     secrets = [tmp_path / "invite", *tmp_path.glob("*/private"), *tmp_path.glob("*/private/*")]
     assert {path.stat().st_mode & 0o77 for path in secrets} == {0}
 
@@ -116,6 +116,8 @@ def test_sites_leave_and_return_and_the_first_may_die_for_good(site, cli, tmp_pa
     d = site("d", "--join=invite")
     trains_with(b, {2, d.id})
     until(lambda: re.search(r"\n0 +lost", cli("status", "d").stdout))
+    assert "could be reached" not in cli("withdraw", "a").stdout  # and the member that it never met stays
+    trains_with(b, {2, d.id})
     (tmp_path / "end").touch()
     assert len({hashes(run.end(3 if run is b else run.process.wait(100)))[0] for run in (b, c, d)}) == 1
     assert "first were ['a', 'b', 'c']" in d.said and "rank 0 of 1" in d.said
@@ -154,6 +156,12 @@ def test_a_site_that_is_left_alone_waits_and_is_degraded(site, tmp_path):
     until(lambda: ("alone", None) in b.events(1))
     (tmp_path / "end").touch()
     assert b.end(3)["missing"] == [0]
+
+    a.end(130)
+    cli("invite", "a", "-o", "brief", "--expires=0s")
+    before = (tmp_path / "invite").read_text()
+    a = site("a", "--invite=invite", "--resume")
+    assert "Wrote invite" in a.process.stdout.readline() and (tmp_path / "invite").read_text() == before
 
 
 @pytest.mark.skipif(os.geteuid() or not shutil.which("nft"), reason="needs root, iproute2 and nftables")
