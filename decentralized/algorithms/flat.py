@@ -1,18 +1,19 @@
-"""A model as one float32 vector in main memory."""
+"""A model as one float32 vector."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from functools import cached_property
+from typing import IO, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from decentralized.compiled import Floats, FloatsOut, compiled, floats
 from decentralized.errors import InputError, WireError, suggest
 
-_LANES = 1021  # of a sketch. A prime, so that none follows a column of a layer.
+BUCKET = 2**19  # weights that are handled at once
 
 
 class Segment(NamedTuple):
@@ -22,12 +23,21 @@ class Segment(NamedTuple):
     shape: tuple[int, ...]
 
 
+class Piece(NamedTuple):
+    """Some rows of a layer: at most a bucket, unless one row is more."""
+
+    tensor: Tensor  # a view
+    span: slice  # in the flat vector
+    layer: int
+    rows: slice
+
+
 class Flat:
     """Some tensors, one after the other, as `vector`.
 
-    With `alias`, a contiguous float32 CPU tensor is moved into the vector, and reading and writing
-    cost nothing. It still has a storage of its own, so `torch.save` and safetensors see no sharing.
-    Any other tensor (bf16, channels-last, CUDA) is copied by `read` and `write`.
+    With `alias`, contiguous float32 CPU tensors are moved into the vector, and reading and writing cost
+    nothing. Each still has a storage of its own, so `torch.save` and safetensors see no sharing. If any is
+    another kind (bf16, channels-last, CUDA), `read` and `write` copy, and only they make the vector.
     """
 
     def __init__(self, tensors: Iterable[tuple[str, Tensor]], *, alias: bool) -> None:
@@ -35,21 +45,55 @@ class Flat:
         self.tensors = [tensor for _, tensor in named]
         self.segments = [Segment(name, tuple(tensor.shape)) for name, tensor in named]
         self._sizes = [tensor.numel() for tensor in self.tensors]
-        self.vector = torch.empty(sum(self._sizes), dtype=torch.float32, device="cpu")
-        self._windows = self.split(self.vector)
-        self._addresses = [window.data_ptr() for window in self._windows]
-        self.read()
-        for tensor, window in zip(self.tensors, self._windows, strict=True):
-            if alias and tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous():
-                tensor.data = torch.from_numpy(window.numpy())
+        self._addresses: list[int] | None = None
+        if alias and all(t.is_cpu and t.dtype == torch.float32 and t.is_contiguous() for t in self.tensors):
+            for tensor, window in zip(self.tensors, self._windows, strict=True):
+                tensor.data = torch.from_numpy(window.copy_(tensor.detach()).numpy())
+            self._addresses = list(map(Tensor.data_ptr, self.tensors))
 
     def __len__(self) -> int:
-        return self.vector.numel()
+        return sum(self._sizes)
+
+    @cached_property
+    def vector(self) -> Tensor:
+        return torch.empty(len(self), dtype=torch.float32, device="cpu")
+
+    @property
+    def is_aliased(self) -> bool:
+        """`model.to(...)` can move a tensor out of the vector at any time."""
+        return self._addresses is not None and list(map(Tensor.data_ptr, self.tensors)) == self._addresses
+
+    @property
+    def is_coarse(self) -> bool:
+        """Whether some tensor would round away what float32 keeps."""
+        return any(tensor.itemsize < 4 for tensor in self.tensors)
 
     def split(self, vector: Tensor) -> list[Tensor]:
         """Views of `vector` in the tensors' shapes."""
         pieces = vector.split(self._sizes) if self._sizes else []
         return [piece.view(segment.shape) for piece, segment in zip(pieces, self.segments, strict=True)]
+
+    def pieces(self) -> Iterator[Piece]:
+        start = 0
+        for layer, tensor in enumerate(self.tensors):
+            row = 0
+            for piece in buckets(tensor):
+                rows = slice(row, row := row + len(piece))
+                yield Piece(piece, slice(start, start := start + piece.numel()), layer, rows)
+
+    def copy_into(self, vector: Tensor) -> Tensor:
+        """A flat vector on any device."""
+        for piece in self.pieces():
+            vector[piece.span].view(piece.tensor.shape).copy_(piece.tensor)
+        return vector
+
+    def copy(self, device: torch.device | str = "cpu") -> Tensor:
+        return self.copy_into(torch.empty(len(self), dtype=torch.float32, device=device))
+
+    def assign(self, vector: Tensor) -> None:
+        """From a flat vector on any device."""
+        for piece in self.pieces():
+            piece.tensor.copy_(vector[piece.span].view(piece.tensor.shape))
 
     def read(self) -> Tensor:
         """Bring `vector` up to date with the tensors, and return it."""
@@ -69,14 +113,11 @@ class Flat:
 
     def add(self, vector: Tensor, scale: float) -> None:
         """Add `scale * vector` to the tensors."""
-        if not self._apart():
+        if self.is_aliased:
             self.vector.add_(vector, alpha=scale)
             return
-        for tensor, piece in zip(self.tensors, self.split(vector), strict=True):
-            tensor.detach().add_(piece.to(tensor.device), alpha=scale)
-
-    def sketch(self) -> np.ndarray:
-        return sketch(self.tensors if self._apart() else [self.vector])
+        for tensor, span, *_ in self.pieces():
+            tensor.add_(vector[span].view(tensor.shape).to(tensor.device), alpha=scale)
 
     @contextmanager
     def holding(self, vector: Tensor) -> Iterator[None]:
@@ -88,12 +129,12 @@ class Flat:
         finally:
             self.write(kept)
 
-    def _apart(self) -> list[tuple[Tensor, Tensor]]:
-        """The tensors that do not live in the vector. `model.to(...)` can move one out at any time."""
-        if list(map(Tensor.data_ptr, self.tensors)) == self._addresses:
-            return []
-        pairs = zip(self.tensors, self._windows, strict=True)
-        return [(tensor, window) for tensor, window in pairs if tensor.data_ptr() != window.data_ptr()]
+    @cached_property
+    def _windows(self) -> list[Tensor]:
+        return self.split(self.vector)
+
+    def _apart(self) -> Iterable[tuple[Tensor, Tensor]]:
+        return () if self.is_aliased else zip(self.tensors, self._windows, strict=True)
 
 
 class FlatModel:
@@ -137,6 +178,7 @@ class FlatModel:
         self.fixed: dict[str, Tensor] = {name: p for name, p in frozen.items() if name not in under}
         self.fixed |= {name: buffer for name, buffer in buffers.items() if name not in self._buffer_names}
         self._buffers = Flat(((name, model.get_buffer(name)) for name in self._buffer_names), alias=False)
+        self._buffers.read()
 
     @property
     def buffers(self) -> Flat:
@@ -173,42 +215,31 @@ def raw_bytes(tensor: Tensor) -> memoryview:
     return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
 
 
-def fill(tensors: Sequence[Tensor], data: bytes | bytearray | memoryview) -> None:
-    """From their `raw_bytes`, which came over the network. It changes all of them, or raises WireError."""
-    ends = np.cumsum([0, *(tensor.nbytes for tensor in tensors)])
-    if ends[-1] != len(data):
-        raise WireError(f"a model of {len(data)} bytes, not {ends[-1]}")
-    pairs = [
-        (tensor, torch.from_numpy(piece.copy()).view(tensor.dtype).view(tensor.shape))
-        for tensor, piece in zip(tensors, np.split(np.frombuffer(data, np.uint8), ends[1:]), strict=False)
-        if tensor.numel()
-    ]
-    if any(not new.isfinite().all() and old.isfinite().all() for old, new in pairs):
-        raise WireError("a model that is not finite")
-    for old, new in pairs:
-        old.detach().copy_(new)
+def buckets(tensor: Tensor) -> Sequence[Tensor]:
+    """Views of whole rows."""
+    tensor = tensor.detach() if tensor.ndim else tensor.detach()[None]
+    return tensor.split(max(1, BUCKET * len(tensor) // tensor.numel())) if tensor.numel() else ()
 
 
-def sketch(tensors: Sequence[Tensor]) -> np.ndarray:
-    """The tensors' vector, folded into a few sums. Two sketches lie about as far apart as their vectors."""
-    if len(tensors) == 1 and tensors[0].is_cpu and tensors[0].dtype == torch.float32:
-        _fold(floats(tensors[0].detach().reshape(-1)), sums := np.zeros(_LANES, np.float32))
-        return sums
-    total, start = torch.zeros(_LANES, device=tensors[0].device), 0
-    for tensor in tensors:
-        padding = (start % _LANES, -(start := start + tensor.numel()) % _LANES)
-        lanes = nn.functional.pad(tensor.detach().reshape(-1), padding).view(-1, _LANES)
-        total += lanes.sum(0, dtype=torch.float32).to(total.device)
-    return total.cpu().numpy()
+def raw_pieces(tensors: Iterable[Tensor]) -> Iterator[memoryview]:
+    """Their `raw_bytes`, a bucket at a time."""
+    return (raw_bytes(piece) for tensor in tensors for piece in buckets(tensor))
 
 
-@compiled()
-def _fold(vector: Floats, sums: FloatsOut) -> None:
-    for start in range(0, len(vector), len(sums)):
-        block = vector[start : start + len(sums)]
-        assert len(block) <= len(sums)
-        for i in range(len(block)):
-            sums[i] += block[i]
+def fill(tensors: Sequence[Tensor], file: IO[bytes]) -> None:
+    """From their `raw_bytes` in the rest of a file that came over the network. All change, or none."""
+    start, size = file.tell(), sum(tensor.nbytes for tensor in tensors)
+    if (found := file.seek(0, os.SEEK_END) - start) != size:
+        raise WireError(f"a model of {found} bytes, not {size}: do the dtypes differ?")
+    for writes in (False, True):
+        file.seek(start)
+        for tensor in tensors:
+            for old in buckets(tensor):
+                new = torch.frombuffer(bytearray(file.read(old.nbytes)), dtype=old.dtype).view(old.shape)
+                if writes:
+                    old.copy_(new)
+                elif not new.isfinite().all() and all(each.isfinite().all() for each in buckets(tensor)):
+                    raise WireError("a model that is not finite")
 
 
 def as_tensor(array: np.ndarray) -> Tensor:

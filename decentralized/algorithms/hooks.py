@@ -3,7 +3,9 @@
 import copy
 from abc import ABCMeta
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -20,12 +22,21 @@ Mean = Callable[[str, float], float]
 _ARRAY, _BYTES = "as numpy.ndarray", "as bytes"  # `torch.load` refuses arrays and b"", so both are disguised
 
 
-class Step(NamedTuple):
+_lends: ContextVar[bool] = ContextVar("lends", default=False)
+
+
+class Step:
     """One local step. The gradients are in `weights.tensors`, on the model's device."""
 
-    weights: Flat
-    optimizer: torch.optim.Optimizer
-    x: Tensor  # where the round's steps started
+    def __init__(
+        self, weights: Flat, optimizer: torch.optim.Optimizer, x: Tensor | Callable[[], Tensor]
+    ) -> None:
+        self.weights, self.optimizer, self._x = weights, optimizer, x
+
+    @property
+    def x(self) -> Tensor:
+        """Where the round's steps started. The default method works it out only if it is asked for."""
+        return self._x if isinstance(self._x, Tensor) else self._x()
 
 
 class Update(NamedTuple):
@@ -60,7 +71,8 @@ class _ChecksState(ABCMeta):
                     f"{cls.__name__}.state names {name!r}, so __init__ must set it. None will do."
                 )
             if not hasattr(value := getattr(hooks, name), "state_dict"):
-                _saved(value, f"{cls.__name__}.{name}")
+                with lending():
+                    saved(value, f"{cls.__name__}.{name}")
         return hooks
 
 
@@ -72,6 +84,7 @@ class Hooks(metaclass=_ChecksState):
     """
 
     state: ClassVar[tuple[str, ...]] = ()
+    resident: ClassVar[tuple[str, ...]] = ()  # those of `state` that are loaded in place, on their device
     pace = 1.0  # the learning rate of each step is multiplied by this
 
     def meet(self, mean: Mean) -> None:
@@ -110,33 +123,53 @@ class Hooks(metaclass=_ChecksState):
         for name in self.state:
             value = getattr(self, name)
             value = value.state_dict() if hasattr(value, "state_dict") else value
-            state[name] = _saved(value, f"{type(self).__name__}.{name}")
+            state[name] = saved(value, f"{type(self).__name__}.{name}")
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name in self.state:
-            current, value = getattr(self, name), _restored(state[name])
-            if hasattr(current, "load_state_dict"):
-                current.load_state_dict(value)
+            if name in self.resident:
+                getattr(self, name).copy_(state[name])
+            elif hasattr(current := getattr(self, name), "load_state_dict"):
+                current.load_state_dict(restored(state[name]))
             else:
-                setattr(self, name, value)
+                setattr(self, name, restored(state[name]))
 
 
-def _saved(value: Any, where: str) -> Any:
+@contextmanager
+def lending() -> Iterator[None]:
+    """For a state that is written at once, and then dropped: in the block, its tensors are not copied."""
+    token = _lends.set(True)
+    try:
+        yield
+    finally:
+        _lends.reset(token)
+
+
+def is_lending() -> bool:
+    return _lends.get()
+
+
+def kept(tensor: Tensor) -> Tensor:
+    """For a state."""
+    return tensor.detach() if is_lending() else tensor.detach().to("cpu", copy=True)
+
+
+def saved(value: Any, where: str) -> Any:
     """A copy in main memory that both a checkpoint and `torch.load(weights_only=True)` give back as it is."""
     kind = type(value)  # a subclass, such as a defaultdict, would come back as its base
     if isinstance(value, Tensor):
-        return value.detach().to("cpu", copy=True)
+        return kept(value)
     if kind is np.ndarray and value.dtype.kind in "biuf":
         return {_ARRAY: torch.from_numpy(value.copy())}
     if kind is bytes and not value:
         return {_BYTES: None}
     if isinstance(value, np.generic):
-        return _saved(value.item(), where)
+        return saved(value.item(), where)
     if kind in (dict, OrderedDict):
-        return {_saved(key, where): _saved(item, f"{where}[{key!r}]") for key, item in value.items()}
+        return {saved(key, where): saved(item, f"{where}[{key!r}]") for key, item in value.items()}
     if kind in (list, tuple, torch.Size):
-        return kind(_saved(item, f"{where}[{at}]") for at, item in enumerate(value))
+        return kind(saved(item, f"{where}[{at}]") for at, item in enumerate(value))
     if value is None or kind in (bool, int, float, str, bytes):
         return value
     raise InputError(
@@ -145,12 +178,12 @@ def _saved(value: Any, where: str) -> Any:
     )
 
 
-def _restored(saved: Any) -> Any:
+def restored(value: Any) -> Any:
     """A copy, so that a saved state can be loaded twice."""
-    if isinstance(saved, dict):
-        if _ARRAY in saved:
-            return saved[_ARRAY].numpy().copy()
-        return b"" if _BYTES in saved else {key: _restored(item) for key, item in saved.items()}
-    if isinstance(saved, list | tuple):
-        return type(saved)(map(_restored, saved))
-    return saved.to("cpu", copy=True) if isinstance(saved, Tensor) else copy.copy(saved)
+    if isinstance(value, dict):
+        if _ARRAY in value:
+            return value[_ARRAY].numpy().copy()
+        return b"" if _BYTES in value else {key: restored(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(restored, value))
+    return value.to("cpu", copy=True) if isinstance(value, Tensor) else copy.copy(value)

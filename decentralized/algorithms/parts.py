@@ -198,7 +198,7 @@ class Registry:
             choice = self.parts[choice.lower()]
         if not (isinstance(choice, type) and issubclass(choice, self.base)):
             raise InputError(
-                f"{where}: should be a name or a subclass of {self.base.__name__}, not {choice!r:.60}"
+                f"{where}: should be a name or a subclass of {self.table.capitalize()}, not {choice!r:.60}"
             )
         return choice
 

@@ -3,8 +3,7 @@
 import statistics
 from collections.abc import Iterable, Sequence
 
-from torch import Tensor
-
+from decentralized.algorithms.flat import Segment
 from decentralized.algorithms.hooks import Hooks
 
 RUNAWAY = 25.0  # times the usual size; honest nodes with unequal data can reach 12
@@ -34,11 +33,11 @@ class RunawayGuard(Hooks):
         return 0 < self._factor * self.usual < size or (self._factor > 0 and not self.usual and size > 0)
 
     @staticmethod
-    def could_harm(changes: Sequence[Tensor], weights: Sequence[Tensor]) -> bool:
-        """By layer. Biases start at zero, so they count only in a model that has nothing else."""
+    def could_harm(segments: Sequence[Segment], changes: Sequence[float], weights: Sequence[float]) -> bool:
+        """From each layer's norms. Biases start at zero, so they count only if there is nothing else."""
         pairs = list(zip(changes, weights, strict=True))
-        matrices = [pair for pair in pairs if pair[0].ndim > 1] or pairs
-        return any(change.norm() > _HARMLESS * weight.norm() for change, weight in matrices)
+        matrices = [pair for pair, segment in zip(pairs, segments, strict=True) if len(segment.shape) > 1]
+        return any(change > _HARMLESS * weight for change, weight in matrices or pairs)
 
 
 class Damping(Hooks):

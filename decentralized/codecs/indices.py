@@ -9,12 +9,12 @@ from decentralized.codecs.entropy import Buffer, compress, decompress
 from decentralized.compiled import Bytes, BytesOut, Ints, IntsOut, compiled, ints
 from decentralized.errors import WireError
 
-_SKIP = 255
+SKIP = 255
 
 
 def encode_indices(indices: np.ndarray) -> bytes:
     """`indices` must be strictly increasing."""
-    symbols = np.empty(len(indices) and len(indices) + int(indices[-1]) // _SKIP, np.uint8)
+    symbols = np.empty(len(indices) and len(indices) + int(indices[-1]) // SKIP, np.uint8)
     return compress(symbols[: _write_gaps(ints(indices), symbols)])
 
 
@@ -34,9 +34,9 @@ def _write_gaps(indices: Ints, symbols: BytesOut) -> int:
     count, last = 0, -1
     for index in indices:
         assert index > last, "indices must be strictly increasing"
-        while index - last > _SKIP:
-            symbols[count] = _SKIP
-            count, last = count + 1, last + _SKIP
+        while index - last > SKIP:
+            symbols[count] = SKIP
+            count, last = count + 1, last + SKIP
         symbols[np.uint64(count)] = index - last - 1
         count, last = count + 1, index
     return count
@@ -47,7 +47,7 @@ def _read_gaps(symbols: Bytes, indices: IntsOut) -> tuple[int, int]:
     """Returns the number of indices, and the last position that was named or skipped."""
     count, last = 0, -1
     for symbol in symbols:
-        named = symbol != _SKIP
+        named = symbol != SKIP
         last += symbol + named
         indices[np.uint64(count)] = last
         count += named

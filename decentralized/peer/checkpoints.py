@@ -1,5 +1,6 @@
 """Checkpoints that all nodes have in common, and the versions of the peer's state in them."""
 
+import copy
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from decentralized.records.checkpoints import Checkpoints
 from decentralized.topology import Schedule
 
 FORMAT = 2
+_COPIED_LATER = ("model", "peer", "records")  # as they are loaded
 
 
 class CommonCheckpoints:
@@ -46,7 +48,7 @@ class CommonCheckpoints:
             saved["peer"]["callbacks"] = {
                 name.replace("Steering", "EarlyStopping"): routines[name] for name in routines
             }
-        return saved
+        return {key: value if key in _COPIED_LATER else copy.deepcopy(value) for key, value in saved.items()}
 
 
 def earlier_method(state: Any, folder: Path | None) -> str | None:

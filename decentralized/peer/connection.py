@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
 from types import TracebackType
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import IO, Any, Concatenate, ParamSpec, Self, TypeVar
 
 import msgpack
 
@@ -19,6 +19,7 @@ from decentralized.protocol.machine import StateMachine
 from decentralized.protocol.message import Message
 from decentralized.protocol.settings import NetworkSettings
 from decentralized.records.gathered import read_gathered
+from decentralized.records.spool import Spool
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -88,6 +89,10 @@ class Connection:
                     f"only {self.config.schedule.size} of {enrolment.wait_for} nodes came{self.causes()}"
                 )
             is_calling = False
+
+    def spool(self) -> IO[bytes]:
+        folder = self.config.folder
+        return Spool(folder.path if folder else None)
 
     def causes(self) -> str:
         """Of the connections that fail, to end a sentence."""

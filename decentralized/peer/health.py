@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from decentralized.algorithms.flat import raw_bytes
+from decentralized.algorithms.flat import raw_pieces
 from decentralized.algorithms.parts import View
 from decentralized.compiled import Floats, FloatsOut, compiled
 from decentralized.errors import DivergedError
@@ -43,23 +43,28 @@ def _squared_gap(one: Floats, other: Floats) -> float:
 
 def digest(tensors: Iterable[Tensor]) -> bytes:
     hasher = hashlib.sha256()
-    for tensor in tensors:
-        hasher.update(raw_bytes(tensor))
+    for piece in raw_pieces(tensors):
+        hasher.update(piece)
     return hasher.digest()[:12]
 
 
 def measure_change(x: Tensor, y: Tensor, buffers: Tensor, round: int) -> tuple[Tensor, dict[str, float]]:
     """y − x, with the mean, spread and norm of |y − x|. Raises DivergedError if y must not be shared."""
     change = torch.empty_like(y)
-    total, squares = _subtract(y.numpy(), x.numpy(), change.numpy())
+    return change, describe_change(*_subtract(y.numpy(), x.numpy(), change.numpy()), len(y), buffers, round)
+
+
+def describe_change(
+    total: float, squares: float, length: int, buffers: Tensor, round: int
+) -> dict[str, float]:
     if not (squares < _FLOAT32_MAX and (not buffers.numel() or math.isfinite(norm(buffers)))):
         raise DivergedError(
             f"the model is not finite after the local steps of round {round}. "
             f"Look for NaN in this node's data. Otherwise: {ADVICE}"
         )
-    mean = total / y.numel()
-    spread = math.sqrt(max(0.0, squares / y.numel() - mean**2))
-    return change, {"change_mean": mean, "change_std": spread, "update_norm": math.sqrt(squares)}
+    mean = total / length
+    spread = math.sqrt(max(0.0, squares / length - mean**2))
+    return {"change_mean": mean, "change_std": spread, "update_norm": math.sqrt(squares)}
 
 
 @compiled("contract", "reassoc")
@@ -95,15 +100,15 @@ def distance(pull: Tensor, views: Mapping[int, View], weights: Mapping[int, floa
 class DivergenceWatch:
     """Warns once, when a round's motion has grown far past that of the first, and past the model's size."""
 
-    def __init__(self, x: Tensor) -> None:
-        self.restart(x)
+    def __init__(self) -> None:
+        self.restart()
 
-    def restart(self, x: Tensor) -> None:
-        self._floor = norm(x) / 2
-        self._rounds, self._scale, self._warned = 0, 0.0, False
+    def restart(self) -> None:
+        self._rounds, self._scale, self._floor, self._warned = 0, 0.0, 0.0, False
 
-    def check(self, update_norm: float, distance: float) -> str | None:
-        motion = max(distance, update_norm)
+    def check(self, motion: float, size: float) -> str | None:
+        """`size` is the model's norm."""
+        self._floor = self._floor if self._rounds else size / 2
         self._rounds += 1
         if self._rounds <= _CALM_ROUNDS or not self._scale:
             self._scale = max(self._scale, motion)

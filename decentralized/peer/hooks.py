@@ -12,7 +12,7 @@ from decentralized.algorithms.participation import Participation
 from decentralized.algorithms.parts import Context
 from decentralized.algorithms.privacy import privacy_parts
 from decentralized.algorithms.safeguards import RUNAWAY, Damping, RunawayGuard
-from decentralized.algorithms.sharing import Sharing
+from decentralized.algorithms.sharing import Method
 from decentralized.peer.settings import PeerSettings
 
 
@@ -22,7 +22,7 @@ class HookList:
     def __init__(
         self, settings: PeerSettings, context: Context, x: Tensor, callbacks: Sequence[Hooks]
     ) -> None:
-        self.sharing: Sharing = settings.sharing.part(settings.sharing, context, x)
+        self.sharing: Method = settings.sharing.part(settings.sharing, context, x)
         self.mixing: Mixing = settings.mixing.part(settings.mixing, context, x)
         correction = WarmUp if settings.correction.warmup else settings.correction.part
         self.correction: Correction = correction(settings.correction, context, x)
@@ -42,6 +42,10 @@ class HookList:
             *chosen.values(),
             *settings.mixing.gauges(context, x),
         ]
+        protectors = (
+            settings.correction.part if part is self.correction else type(part) for part in self.all
+        )
+        self.protects = any(kind.protect is not Hooks.protect for kind in protectors)
 
     def begin(self, round: int) -> None:
         for part in self.all:
@@ -50,6 +54,7 @@ class HookList:
     def protect(self, round: int, x: Tensor, y: Tensor, shifted: bool) -> Tensor:
         """The y to go on with, which is x if a part withholds the update."""
         shift = self.correction.shift if shifted or self.privacy else None
+        shift = shift if shift is None else shift.cpu()
         for part in self.all:
             if (passed := part.protect(Update(round, x, y, shift))) is None:
                 return x

@@ -6,22 +6,25 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 import networkx as nx
+import numpy as np
 from torch import Tensor
 
+from decentralized.algorithms.corrections.base import Mixed
 from decentralized.algorithms.corrections.drift import DriftBalance
 from decentralized.algorithms.flat import FlatModel, as_tensor
-from decentralized.algorithms.hooks import Note
+from decentralized.algorithms.hooks import Note, kept
 from decentralized.algorithms.parts import Payload, View
 from decentralized.algorithms.safeguards import WITHHELD
-from decentralized.algorithms.sharing.replicas import OutOfStep, Replicas
+from decentralized.algorithms.sharing import Sharing
+from decentralized.algorithms.sharing.replicas import OutOfStep
 from decentralized.codecs.values import decode_values, encode_values
 from decentralized.errors import NodeError, WireError
 from decentralized.peer import health
 from decentralized.peer.connection import Connection
 from decentralized.peer.exchange import NOTHING, Exchange
 from decentralized.peer.hooks import HookList
-from decentralized.protocol.actions import Deliver, Procedure, Request, Wanted
-from decentralized.protocol.machine import StateMachine
+from decentralized.peer.resync import Resync
+from decentralized.protocol.actions import Deliver, Request, Wanted
 from decentralized.protocol.message import Message, Parts
 from decentralized.protocol.rounds import AHEAD
 from decentralized.protocol.transfer import REPLICA
@@ -49,7 +52,10 @@ class Sent(NamedTuple):
 
 class NeighbourExchange(Exchange):
     def __init__(self, model: FlatModel, x: Tensor, hooks: HookList, connection: Connection) -> None:
-        super().__init__(model, x, hooks, connection)
+        super().__init__(model, hooks, connection)
+        assert isinstance(hooks.sharing, Sharing)
+        self.x, self._sharing = x, hooks.sharing
+        self._admit()
         replicas, network = hooks.sharing.replicas, connection.settings
         self._resync = Resync(self._machine, replicas) if replicas else None
         correction = hooks.correction.settings.part
@@ -63,7 +69,24 @@ class NeighbourExchange(Exchange):
         self._generation = 0  # how often the weights have been set. Only nodes that agree in it mix.
         self._behind: dict[int, int] = {}  # messages in a row from a neighbour that has not set them yet
 
-    def start(self, round: int) -> None:
+    def start(self) -> Tensor:
+        return self.x
+
+    def distance(self) -> float:
+        return health.gap(self.model.weights.read(), self.x)
+
+    def undo(self) -> None:
+        self.model.weights.write(self.x)
+
+    def restart(self) -> None:
+        self.x.copy_(self.model.weights.read())
+        self._sharing.restart(self.x)
+        self._admit()
+
+    def land(self) -> None:
+        """Its rounds never overlap."""
+
+    def enter(self) -> None:
         if self._resync:
             self._resync.compare()
 
@@ -87,7 +110,7 @@ class NeighbourExchange(Exchange):
         return self._is_lone() and bool(self._machine.meetings.finished())
 
     def conclude(self, closing: bool) -> None:
-        self._damp()  # steps that have not filled a round
+        self._hold_back()  # steps that have not filled a round
         if closing and self.hooks.sharing.guarded and not self.alone:
             self._machine.meetings.say_finished(self._machine.membership.next - 1)
 
@@ -95,9 +118,10 @@ class NeighbourExchange(Exchange):
         """The replicas are out of step, and snapshots will mend them."""
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"generation": self._generation}
+        return super().state_dict() | {"x": kept(self.x), "generation": self._generation}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.model.weights.write(self.x.copy_(state["x"]))
         super().load_state_dict(state)
         self._heard.clear()
         self._generation = max(self._generation, state["generation"])
@@ -111,9 +135,53 @@ class NeighbourExchange(Exchange):
     def _partners(self, round: int) -> tuple[list[int], list[int]]:
         return list(self._machine.rounds.targets(round)), list(self._machine.rounds.sources(round))
 
+    def _admit(self) -> None:
+        self.x.copy_(self.model.weights.write(self._sharing.admit(self.x.clone())))
+
+    def _begin(self, round: int, steps: int, moved: bool) -> None:
+        weights, size = self.model.weights, None
+        y = weights.read()
+        if (protected := self.hooks.protect(round, self.x, y, moved)) is not y:
+            y = weights.write(protected)
+        change, self._metrics = health.measure_change(self.x, y, self.model.buffers.read(), round)
+
+        def layer_norms() -> tuple[list[float], list[float]]:
+            changes, starts = ([float(each.norm()) for each in weights.split(v)] for v in (change, self.x))
+            return changes, starts
+
+        if self._sharing.guarded and not self.alone:
+            self._trained = health.gap(change, self.hooks.correction.shift) * moved
+            if (size := self._guard(round, steps, layer_norms) if moved else 0.0) == WITHHELD:
+                change.zero_()
+            self._machine.membership.size = round, size
+        self._lap("protect")
+        if not self.alone:
+            self._send(round, y, change, size)
+
+    def _finish(self, round: int) -> dict[int, float]:
+        weights: dict[int, float] = {}
+        if self.alone:
+            self.wait(self._machine.links.wait(list))  # for nobody: it only answers what has come
+        else:
+            self.wait(self._machine.rounds.finish(round))
+            self._lap("receive")
+            weights = self._mix(round)
+            self._lap("mix")
+        np.copyto(self.x.numpy(), self.model.weights.vector.numpy())
+        return weights
+
+    def _correct(self, mixed: Tensor, pull: Tensor, tracked: Tensor | None, lone: bool) -> None:
+        correction = self.hooks.correction
+        if lone or self._idle:
+            self.model.weights.write(mixed)
+            correction.forget()
+        else:
+            after = self.model.weights.write(correction.steer(self.x, mixed))
+            correction.follow(Mixed(self.x, after, pull, tracked, self.hooks.damping.held))
+
     def _send(self, round: int, y: Tensor, change: Tensor, size: float | None) -> None:
-        sharing, degree = self.hooks.sharing, self._machine.rounds.degree(round)
-        if (weight := self._damp()) < 1:
+        sharing, degree = self._sharing, self._machine.rounds.degree(round)
+        if (weight := self._hold_back()) < 1:
             change.mul_(weight)
         whole = {"buffers": self.model.buffers.vector} if "buffers" in self._whole else {}
         whole |= {"tracked": change.clone()} if "tracked" in self._whole else {}
@@ -138,16 +206,13 @@ class NeighbourExchange(Exchange):
         self.indices = indices if config.schedule.contacts(config.node, round).targets else NOTHING
         self._sent = Sent(degree, own, whole)
 
-    def _damp(self) -> float:
+    def _hold_back(self) -> float:
         if (weight := self.hooks.damping.weight) < 1:
             self.model.weights.write(self.model.weights.read().lerp_(self.x, 1 - weight))
         return weight
 
-    def _receive(self, round: int) -> Procedure[None]:
-        return self._machine.rounds.finish(round)
-
     def _mix(self, round: int) -> dict[int, float]:
-        sharing, mixing, sent = self.hooks.sharing, self.hooks.mixing, self._sent
+        sharing, mixing, sent = self._sharing, self.hooks.mixing, self._sent
         heard, self._heard, own = dict(sorted(self._heard.items())), {}, sent.own
         self._sent = Sent(0, self.x, {})
         self.hooks.hear({n: message.note for n, message in heard.items()})
@@ -172,9 +237,14 @@ class NeighbourExchange(Exchange):
         if "buffers" in pulls:
             self.model.buffers.write(sent.whole["buffers"].add_(pulls["buffers"]))
 
-        skews = [self.hooks.damping.told, *(message.skew for message in heard.values())]
-        self._correct(mixed, booked, pulls.get("tracked"), lone, self._gone(round, heard), fmean(skews) / 255)
-        if warning := self.watch.check(self._metrics["update_norm"], distance):
+        if sharing.guarded:
+            skews = [self.hooks.damping.told, *(message.skew for message in heard.values())]
+            shift = self.hooks.correction.shift
+            self._damp(
+                0.0 if shift is None else health.norm(shift), self._gone(round, heard), fmean(skews) / 255
+            )
+        self._correct(mixed, booked, pulls.get("tracked"), lone)
+        if warning := self.watch.check(max(self._metrics["update_norm"], distance), size):
             self.connection.recorder.event("diverging", None, warning)
         self._metrics["disagreement"] = distance / (size or 1.0)
         return weights
@@ -243,38 +313,9 @@ class NeighbourExchange(Exchange):
             del payload[name]
         if self._balance:
             self._balance.hear(neighbour, message.fields["round"], message.fields.get("balance"))
-        view = self.hooks.sharing.receive(neighbour, payload)
+        view = self._sharing.receive(neighbour, payload)
         if self._balance:
             self._balance.see(neighbour, message.fields["round"], view.values)
         return Heard(
             degree, view, whole, note, "idle" in message.fields, message.fields.get("size") == WITHHELD, skew
         )
-
-
-class Resync:
-    """A node asks a neighbour for its public copy unless that has the replica's tag, and gets a snapshot."""
-
-    def __init__(self, machine: StateMachine, replicas: Replicas) -> None:
-        self.loaded_at = 0  # the round of the replicas' saved state; a snapshot from before would spoil them
-        self._links, self._transfer, self._replicas = machine.links, machine.transfer, replicas
-        self._asked: dict[int, tuple[int, int]] = {}  # for a snapshot, and in which session
-
-    def compare(self) -> None:
-        for neighbour in self._links.neighbours:
-            self._transfer.want(neighbour, REPLICA, str(self._replicas.tags[neighbour]))
-
-    def ask(self, neighbour: int) -> None:
-        """Its replica here is known to be wrong."""
-        if self._asked.get(neighbour) != (session := self._links[neighbour].session):
-            self._asked[neighbour] = session
-            self._transfer.want(neighbour, REPLICA, "")
-
-    def serve(self, wanted: Wanted) -> None:
-        """A neighbour gets at most one snapshot a round."""
-        if wanted.name != str(self._replicas.own_tag) and not self._transfer.repeats(wanted):
-            snapshot = self._replicas.snapshot()
-            self._transfer.give(wanted, snapshot, len(snapshot))
-
-    def take(self, neighbour: int, snapshot: Message) -> None:
-        if self._asked.pop(neighbour, None) or snapshot.fields["round"] >= self.loaded_at:
-            self._replicas.restore(neighbour, snapshot.parts["values"])

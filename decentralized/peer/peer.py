@@ -73,7 +73,7 @@ class Peer(Resumable):
         if self._was_hurried:  # a whole round has passed, and the loop has not come to `checkpoint`
             raise KeyboardInterrupt
         if self._deserted and self._in_block:
-            self._exchange.model.weights.write(self._exchange.x)
+            self._exchange.undo()
             self._steps.begin_round()
             raise Finished
         if self._concluded:
@@ -207,7 +207,6 @@ class Peer(Resumable):
 
     def _begin(self, round: int) -> None:
         steps = self._steps.taken
-        self._connection.config.host.stepped(steps if self._loop.optimizer else 1)
         moved = self._steps.end_round()
         self._recorder.lap("train")
         self._exchange.begin(round, steps if self._loop.optimizer else 1, moved)

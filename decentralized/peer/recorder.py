@@ -86,7 +86,8 @@ class Recorder:
             self._folder.faults.unlink(missing_ok=True)
         self._has_trained = True
         if self._shared:
-            self._shared.record(number, *(None if t is None else t.numpy() for t in (indices, accumulator)))
+            left = accumulator.cpu().numpy() if accumulator is not None and self._shared.accumulates else None
+            self._shared.record(number, None if indices is None else indices.numpy(), left)
 
     def log(self, metrics: Mapping[str, float]) -> None:
         self._scores |= metrics

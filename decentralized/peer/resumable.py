@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from decentralized.algorithms.hooks import lending
 from decentralized.algorithms.parts import Context
 from decentralized.errors import InputError
 from decentralized.peer import start
@@ -49,7 +50,7 @@ class Resumable:
         self._outcome: Outcome | None = None
 
         model, schedule = settings.flatten(loop.model), config.schedule
-        x = model.weights.read().clone()
+        x = model.weights.copy(settings.home(model))
         with self.lock:
             connection.await_members()
             neighbours, size, degree = schedule.neighbours(self.id), schedule.size, schedule.mean_degree
@@ -68,10 +69,12 @@ class Resumable:
             schedule.is_open,
         )
         self._hooks = HookList(settings, context, x, callbacks)
-        is_common = self._hooks.sharing.common and (neighbours or schedule.is_open)
-        kind = CommonExchange if is_common else NeighbourExchange
-        self._exchange: Exchange = kind(model, x, self._hooks, connection)
-        self._steps = Steps(model.weights, x, self._hooks, loop, self._exchange.replace)
+        self._exchange: Exchange = (
+            CommonExchange(model, self._hooks, connection)
+            if self._hooks.sharing.common
+            else NeighbourExchange(model, x, self._hooks, connection)
+        )
+        self._steps = Steps(self._exchange, loop)
         self._identity = start.identify(model, settings, config.schedule)
         self._start(state)
 
@@ -101,7 +104,8 @@ class Resumable:
         asked = stop_round is not None and (self.round >= stop_round or not in_step)
         stopping = (asked or self._links.hurried) and not self.done
         if stopping or checkpoints.is_due(self.round, self.done):
-            own = {"stopped": stopping, "peer": self.state_dict(), "records": self._recorder.state_dict()}
+            with lending():
+                own = {"stopped": stopping, "peer": self.state_dict(), "records": self._recorder.state_dict()}
             checkpoints.write(self.round, self._loop.state_dict() | own)
         if stopping:
             self._connection.close()  # in good order, so that the neighbours can finish this round too
@@ -131,8 +135,8 @@ class Resumable:
                 "a peer that has gossiped cannot go back: load the state first, or pass it to join"
             )
         self._load(state)
-        self._exchange.model.weights.write(state["y"])
-        self._exchange.start(self.round)
+        self._exchange.model.weights.assign(state["y"])
+        self._exchange.enter()
         self._connection.machine.membership.announce(self.round + 1)
         self._get_ready()
 
@@ -168,7 +172,10 @@ class Resumable:
         self.round = max(self.round, round or 0)
         start.announce(exchange, self.round)
         if state is not None and round is None:
-            exchange.model.weights.write(state["y"])
+            if saved and state["y"] is None:
+                self._loop.model.load_state_dict(saved["model"], strict=False)
+            else:
+                exchange.model.weights.assign(state["y"])
         if self.round == 0:
             self._genesis = genesis_of(self._loop.model)
         self._get_ready(saved and saved["records"])
@@ -179,7 +186,7 @@ class Resumable:
     def _get_ready(self, records: Mapping[str, Any] | None = None) -> None:
         if self._checkpoints:
             self._checkpoints.latest = self.round
-        self._exchange.watch.restart(self._exchange.x)
+        self._exchange.watch.restart()
         self._hooks.begin(self.round + 1)
         self._recorder.open(self.round, self._hooks.sharing.segments)
         if records:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import networkx as nx
+import torch
 from torch import nn
 
 from decentralized.algorithms import corrections, mixing, sharing
@@ -18,13 +19,14 @@ from decentralized.topology import Schedule, Static
 
 REGISTRIES = (sharing.REGISTRY, mixing.REGISTRY, corrections.REGISTRY)
 MOST_BY_DEFAULT = 128  # nodes under `broadcast`, whose work in a round grows with their number
+_ON_ANY_DEVICE = (corrections.Correction, corrections.Drift, corrections.Proximal)
 _FIXED = "needs a fixed set of nodes, as a hosts file gives, and no invite"
 _ONE_WAY_KAPPA = 0.1  # at 0.5, 32 nodes diverge; at 0.2, a thousand are on the edge
 
 
 @dataclass(frozen=True)
 class PeerSettings:
-    sharing: sharing.Sharing.Settings
+    sharing: sharing.Method.Settings
     mixing: mixing.Mixing.Settings
     correction: corrections.Correction.Settings
     network: NetworkSettings
@@ -49,14 +51,19 @@ class PeerSettings:
         if init not in ("adopt", "keep"):
             raise InputError(f"init: should be 'adopt' or 'keep', not {init!r}")
         schedule = schedule or Static(nx.empty_graph(1))
-        usual = "broadcast" if schedule.is_open else _default_method(tables, init, schedule.size)
+        network = NetworkSettings.parse(tables.get("network"), "network")
+        usual = (
+            "broadcast"
+            if schedule.is_open or network.overlap
+            else _default_method(tables, init, schedule.size)
+        )
         method = earlier if earlier in ("broadcast", "delta") else usual
         shares = sharing.REGISTRY.parse(tables.get("sharing"), {"method": method})
         settings = cls(
             shares,
             mixing.REGISTRY.parse(tables.get("mixing"), {"rule": "metropolis"}),
             corrections.REGISTRY.parse(tables.get("correction"), shares.correction()),
-            NetworkSettings.parse(tables.get("network"), "network"),
+            network,
             init,
             PrivacySettings.parse(privacy, "privacy") if (privacy := tables.get("privacy")) else None,
             ParticipationSettings.parse(who, "participation")
@@ -107,6 +114,11 @@ class PeerSettings:
         """Without the tensors that stay home."""
         buffers_stay = self.sharing.buffers == "local" or bool(self.privacy and self.privacy.protects)
         return FlatModel(model, self.private, private_buffers=buffers_stay)
+
+    def home(self, model: FlatModel) -> torch.device:
+        """Of the long vectors. Plug-ins, and methods that average with neighbours, need main memory."""
+        follows = self.sharing.part.common and self.correction.part in _ON_ANY_DEVICE
+        return model.weights.tensors[0].device if follows else torch.device("cpu")
 
     def check_run(self, nodes: int, rounds: int | None) -> None:
         for registry in REGISTRIES:
@@ -164,6 +176,8 @@ def _refusals(settings: PeerSettings, changing_graph: bool, directed_graph: bool
     corrects = f"correction.method = {corrections.REGISTRY.name(correction)!r}"
     unsynced = not settings.network.lockstep
 
+    if settings.network.overlap and not (method.common and settings.network.mode == "sync"):
+        yield "network.overlap needs sharing.method = 'broadcast' and network.mode = 'sync'"
     if settings.is_open and settings.participation:
         yield f"[participation] {_FIXED}"
     if settings.is_open and method.replicated:

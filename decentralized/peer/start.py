@@ -37,6 +37,7 @@ def identify(model: FlatModel, settings: PeerSettings, schedule: Schedule) -> di
         "the graph, or its seed": schedule.fingerprint,
         "network.mode": settings.network.mode,
         "having a network.deadline": settings.network.deadline is not None,
+        "network.overlap": settings.network.overlap or None,
         "init": settings.init,
         **tables,
     }
@@ -51,7 +52,9 @@ def agree(exchange: Exchange, identity: dict[str, Any], rounds: list[int], least
     """
     connection, tensors = exchange.connection, exchange.model.tensors().values()
     machine, node = connection.machine, connection.config.node
-    connection.driver.reserve(machine.links.allow(16 * len(exchange.x) + exchange.model.nbytes, queued=AHEAD))
+    connection.driver.reserve(
+        machine.links.allow(16 * len(exchange.model.weights) + exchange.model.nbytes, queued=AHEAD)
+    )
     machine.introduce(identity)
     exchange.wait(machine.membership.await_handshakes())
     if overlay := machine.overlay:
@@ -108,15 +111,18 @@ def _fetch_model(exchange: Exchange) -> int | None:
     tried: set[int] = set()
     while (source := exchange.wait(machine.membership.find_source(tried))) is not None:
         tried.add(source)
-        machine.transfer.fetch(source, MODEL, "", exchange.model.nbytes)
-        if (piece := exchange.wait(machine.transfer.next_piece())).data is not None:
+        with exchange.connection.spool() as file:
+            machine.transfer.fetch(source, MODEL, "", exchange.model.nbytes, file)
+            if (piece := exchange.wait(machine.transfer.next_piece())).data is None:
+                continue
             try:
-                fill(tensors, piece.data)
+                file.seek(0)
+                fill(tensors, file)
             except WireError as error:
                 machine.links.refuse(source, error)
                 continue
-            exchange.restart()
-            return piece.round
+        exchange.restart()
+        return piece.round
     return None
 
 
@@ -130,7 +136,7 @@ def announce(exchange: Exchange, round: int) -> None:
         total = float(sum(Fraction(v) * count for v, count in sound))  # exact, so the order does not matter
         return total / sum(count for _, count in sound) if sound else math.nan
 
-    exchange.start(round)
+    exchange.enter()
     machine.membership.announce(round + 1)
     for part in exchange.hooks.all:
         part.meet(mean)

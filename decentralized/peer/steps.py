@@ -4,15 +4,13 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
-from decentralized.algorithms.flat import Flat, sketch
 from decentralized.algorithms.hooks import Hooks, Step
+from decentralized.algorithms.sketch import Sketcher
 from decentralized.peer.edits import Edits
-from decentralized.peer.hooks import HookList
+from decentralized.peer.exchange import Exchange
 from decentralized.peer.loop import Loop
 
 _JUMP = 3  # between two steps, this many times a round's motion means that the weights were set
@@ -23,22 +21,26 @@ class Steps:
     """Lets the parts act on each step, spreads a correction's shift over them, and counts them.
 
     Sketches of the weights tell it how far each step has moved them, and whether anything else has.
-    It calls `replaced` when the user has set the weights.
     """
 
-    def __init__(
-        self, weights: Flat, x: Tensor, hooks: HookList, loop: Loop, replaced: Callable[[], None]
-    ) -> None:
+    def __init__(self, exchange: Exchange, loop: Loop) -> None:
         self.taken = 0
         self.moved = False  # by this round's steps
-        self._weights, self._x, self._correction, self._parts = weights, x, hooks.correction, hooks.all
-        self._sharing, self._per_round, self._replaced = hooks.sharing, loop.local_steps, replaced
-        self._edits = Edits(loop.model, weights.tensors, loop.optimizer) if hooks.sharing.guarded else None
+        self._exchange, self._weights, hooks = exchange, exchange.model.weights, exchange.hooks
+        self._sharing, self._correction, self._parts = hooks.sharing, hooks.correction, hooks.all
+        self._per_round, self._sketcher = loop.local_steps, Sketcher(self._weights)
+        self._edits = (
+            Edits(loop.model, self._weights.tensors, loop.optimizer) if hooks.sharing.guarded else None
+        )
+        overlap = exchange.connection.settings.overlap
+        self._lands_after = 0 if overlap is True or overlap >= loop.local_steps else overlap  # steps
+        self._timed = 0  # of the steps, so many have been told to the clock
         self._detoured = False
         self._rates: list[tuple[dict[str, Any], Any]] = []  # each group's own, during a step at another pace
         self._undo: list[Callable[[], object]] = []
-        self._seen: np.ndarray | None = None  # a sketch of the weights, unless nobody needs to know
-        self._shift: np.ndarray | None = None  # and one of the shift
+        self._seen: Any = None  # a sketch of the weights, unless nobody needs to know
+        self._shift = 0.0  # about its norm
+        self._gap: float | None = 0.0  # ‖y − x‖, if that is known
         self._motion = [0.0, 0.0]  # in the last round, and in this one
         self._jumped = [False, False]
 
@@ -56,8 +58,8 @@ class Steps:
         if self._edits:
             self._edits.take()
         is_needed = shift is not None or self._sharing.guarded or self._correction.settings.part.steers
-        self._shift = None if shift is None else sketch([shift])
-        self._seen = self._weights.sketch() if is_needed else None
+        self._shift = 0.0 if shift is None else self._sketcher.distance(self._sketcher.take(shift))
+        self._seen, self._gap = self._sketcher.take() if is_needed else None, None if self.taken else 0.0
 
     def look(self, *, exactly: bool = False) -> None:
         """Between steps. A load sets the weights, and another optimizer trains them.
@@ -66,8 +68,9 @@ class Steps:
         """
         if (before := self._seen) is None:
             return
-        self._seen, edit = self._weights.sketch(), self._edits and self._edits.take()
-        jump = _distance(self._seen, before)
+        self._seen, edit = self._sketcher.take(), self._edits and self._edits.take()
+        if not (jump := self._sketcher.distance(self._seen, before)) and (exactly or edit):
+            jump = self._unseen()
         is_large = (
             bool(self._undo)
             and not self._sharing.context.protected
@@ -76,22 +79,29 @@ class Steps:
         if self._edits and 0 < jump < math.inf and (edit == "loaded" or (is_large and not edit)):
             self._motion[1] += jump * any(self._jumped)
             self._jumped[1], self.moved, self._detoured = True, False, False
-            self._replaced()
+            self._exchange.replace()
             self.begin_round()
         else:
             self._motion[1] += jump
             self.moved |= bool(jump)
+            self._gap = None if jump else self._gap
 
     def end_round(self) -> bool:
         """Returns whether the steps have moved the model. If so, all of the shift has been applied."""
-        moved = self.moved or self._seen is None
+        self.pass_time(least=not self._undo)
+        moved = self.moved or self._seen is None or bool(self._exchange.distance())
         if moved and self.taken < self._per_round:
             self._add_shift(1 - self.taken / self._per_round)
         if self._detoured and (detour := self._sharing.detour):
             self._weights.add(detour[0], -detour[1])
-        self.taken, self.moved, self._detoured = 0, False, False
+        self.taken, self._timed, self.moved, self._detoured = 0, 0, False, False
         self._motion, self._jumped = [self._motion[1], 0.0], [self._jumped[1], False]
         return moved
+
+    def pass_time(self, least: int = 0) -> None:
+        """On a virtual clock, the steps so far take their time now."""
+        self._exchange.connection.config.host.stepped(max(least, self.taken - self._timed))
+        self._timed = self.taken
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self.taken, "motion": [self.moved, self._detoured, *self._jumped, *self._motion]}
@@ -108,7 +118,7 @@ class Steps:
 
     def _around(self, optimizer: Optimizer, then: Callable[[], object] | None) -> list[Callable[..., Any]]:
         """What must happen before each step, and after it."""
-        step = Step(self._weights, optimizer, self._x)
+        step = Step(self._weights, optimizer, self._exchange.start)
         befores, changers, afters = map(self._acting, ("before_step", "on_gradients", "after_step"))
 
         def on_gradients(loss: Any = None) -> Any:
@@ -135,6 +145,8 @@ class Steps:
             self._steer()
             for act in afters:
                 act(step)
+            if self.taken == self._lands_after:
+                self._land()
             if then and self.taken >= self._per_round:
                 then()
 
@@ -144,19 +156,32 @@ class Steps:
         """After a step. One that has moved nothing is followed by nothing."""
         if (before := self._seen) is None:
             return
-        self._seen = self._weights.sketch()
-        if not (motion := _distance(self._seen, before)):
+        self._seen = self._sketcher.take()
+        if motion := self._sketcher.distance(self._seen, before):
+            self._gap = None
+        elif not (motion := self._unseen()):
             return
         self._motion[1] += motion
-        if self._shift is not None and self.taken <= self._per_round:
-            share = min(1 / self._per_round, _MOST_SHIFT * motion / (_distance(self._shift, 0) or 1))
-            self._add_shift(share)
-            self._seen += share * self._shift
+        if self.taken <= self._per_round:
+            self._add_shift(min(1 / self._per_round, _MOST_SHIFT * motion / (self._shift or 1e-30)))
         if not self._detoured and (detour := self._sharing.detour):
             self._detoured = True
             self._weights.add(*detour)
-            self._seen = self._weights.sketch()
-        self.moved = True
+        self._seen, self.moved = self._sketcher.take(), True
+        self._gap = None if self._gap is None else self._exchange.distance()
+
+    def _unseen(self) -> float:
+        """A sketch misses a change of few weights, as in an embedding. This looks at all of them."""
+        before, self._gap = self._gap, self._exchange.distance()
+        return 0.0 if before in (None, self._gap) else self._gap
+
+    def _land(self) -> None:
+        self.pass_time()
+        with self._exchange.lock:
+            self._exchange.connection.recorder.lap("train")
+            self._exchange.land()
+            self._exchange.connection.recorder.lap("receive")
+        self.begin_round()
 
     def _acting(self, hook: str) -> list[Callable[[Step], None]]:
         """The parts' hooks of that name which do something."""
@@ -172,7 +197,7 @@ class Steps:
             group["lr"] = rate * pace
 
     def _add_shift(self, share: float) -> None:
-        if self._correction.shift is not None:
+        if self._correction.shift is not None and not self._exchange.owes_shift:
             self._weights.add(self._correction.shift, share)
 
 
@@ -180,10 +205,3 @@ def _uncompiled(hook: Callable[..., Any]) -> Callable[..., Any]:
     """Hidden from torch.compile, at no cost to a step that is not compiled."""
     hidden = torch.compiler.disable(hook)
     return lambda *args: (hidden if torch.compiler.is_compiling() else hook)(*args)
-
-
-def _distance(one: np.ndarray, other: np.ndarray | int) -> float:
-    """Infinite if either is not finite."""
-    with np.errstate(all="ignore"):
-        gap = one - other
-    return length if (length := math.sqrt(np.vdot(gap, gap))) < math.inf else math.inf

@@ -80,6 +80,7 @@ class Votes:
     def __init__(self, connection: Connection, silent: bool) -> None:
         self.opened: int | None = None  # after this round
         self.delay = 0 if silent else rounds_to_spread(connection.config.schedule)
+        self.delay *= 2 if connection.settings.overlap else 1  # a node waits for the round before its last
         self._node, self._broadcast = connection.config.node, connection.machine.broadcast
         self._own: Mapping[int, float | None] = {}
 

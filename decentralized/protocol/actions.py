@@ -1,7 +1,7 @@
 """What the state machine asks of the world around it."""
 
 from collections.abc import Generator, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import IO, Any, NamedTuple, Protocol, TypeVar
 
 from decentralized.codecs.entropy import Buffer
 from decentralized.protocol.message import Message
@@ -57,14 +57,21 @@ class Event(NamedTuple):
 
 
 class Deliver(NamedTuple):
-    """For the peer: read this round message, replica snapshot or common model now."""
+    """For the peer: read this round message or replica snapshot now."""
 
     neighbour: int
     message: Message
 
 
+class Fetched(NamedTuple):
+    """For the peer: a neighbour's common model has arrived in this file."""
+
+    neighbour: int
+    file: IO[bytes]
+
+
 class Wanted(NamedTuple):
-    """For the peer: a neighbour asks for these bytes. Answer with `Transfer.give` or `Transfer.lack`."""
+    """For the peer: a neighbour asks for these bytes. Answer with `give`, `lend` or `lack` of `Transfer`."""
 
     neighbour: int
     kind: str
@@ -79,5 +86,5 @@ class Backlog(NamedTuple):
     until: float
 
 
-Request = Deliver | Wanted | Backlog
+Request = Deliver | Fetched | Wanted | Backlog
 Action = Event | Request

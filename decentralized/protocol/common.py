@@ -3,9 +3,9 @@
 import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import IO, Any
 
-from decentralized.protocol.actions import Backlog, Procedure
+from decentralized.protocol.actions import Backlog, Fetched, Procedure
 from decentralized.protocol.history import Base, Entry, History
 from decentralized.protocol.links import Links
 from decentralized.protocol.meetings import Meetings
@@ -36,11 +36,12 @@ class CommonRounds:
         self.routes, self.relay = routes, Relay(links, routes, schedule, roster)
         self.partners: set[int] = set()  # the nodes whose updates have reached this one
         self.digests = ""
+        self.spool: Callable[[], IO[bytes]]  # must be set before `start`
         settings = links.settings
         self.depth = AHEAD + 2 + (0 if settings.lockstep else 2 * settings.staleness)
         self._links, self._membership, self._transfer, self._meetings = links, membership, transfer, meetings
         self._stream, self._lives, self._nodes = stream, 0, schedule
-        self._asked: tuple[int, tuple[int, int]] | None = None  # for its model, and in which session
+        self._asked: Fetched | None = None  # the neighbour whose model is on its way
         self._early_since: float | None = None  # a neighbour has set its weights in a round that is to come
         self._heard_in: dict[int, int] = {}  # this node's round, when each origin was last heard
         self._excused: set[int] = set()
@@ -191,12 +192,6 @@ class CommonRounds:
         if until >= 0:
             self._links.actions.append(Backlog(until))
 
-    def was_asked(self, neighbour: int) -> bool:
-        """Its answer to a request for its model is here."""
-        if asked := bool(self._asked and self._asked[0] == neighbour):
-            self._asked = None
-        return asked
-
     def _missing(self, round: int) -> Iterator[int]:
         links, settings, waiting = self._links, self._links.settings, self.meeting(round)
         for node in self.training():
@@ -225,11 +220,15 @@ class CommonRounds:
     def _fetch(self) -> float:
         """Ask the best of the neighbours whose history outranks this one for its model."""
         links, offers, own = self._links, self.relay.offers, self.routes[self._links.node]
-        if self._asked and (
-            not links.alive(self._asked[0]) or links[self._asked[0]].session != self._asked[1]
-        ):
+        if asked := self._asked:
+            if (piece := self._transfer.outcome(asked.neighbour, COMMON)) and piece.data is not None:
+                links.actions.append(asked)
+            elif piece or (not links.alive(asked.neighbour) and any(map(links.alive, offers))):
+                self._transfer.drop(asked.neighbour, COMMON)
+            else:
+                return math.inf
             self._asked = None
-        if self._asked or not offers:
+        if not offers or any(isinstance(action, Fetched) for action in links.actions):
             return math.inf
         rank = [*self.history.rank(), own.digest]
         for neighbour in [n for n, (theirs, _) in offers.items() if theirs <= rank or not links.alive(n)]:
@@ -243,8 +242,8 @@ class CommonRounds:
             if links.now < (until := self._early_since + links.settings.timeout):
                 return until
         del offers[best]
-        self._asked, self._early_since = (best, links[best].session), None
-        self._transfer.want(best, COMMON, self.digests if own.digest else "")
+        self._asked, self._early_since = Fetched(best, self.spool()), None
+        self._transfer.fetch(best, COMMON, self.digests, links.limit, self._asked.file)
         return math.inf
 
     def _is_early(self, base: Base) -> bool:

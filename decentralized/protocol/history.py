@@ -1,13 +1,15 @@
 """Which updates a node's common model holds.
 
 The model is a base plus, for each life of each node, the first so many of its updates. None is ever skipped,
-so two nodes with the same base and the same counts have the same model.
+so two nodes with the same base and the same counts have the same model: bit for bit, unless a fault made
+them add the updates in another order.
 """
 
 import hashlib
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
 import msgpack
@@ -17,6 +19,8 @@ from decentralized.errors import WireError
 from decentralized.protocol.message import is_count
 from decentralized.protocol.signatures import SIGNATURE
 from decentralized.topology import Schedule
+
+_SMALL, _LEAST_DEPTH = 2**20, 3  # of rounds with more bytes than that, fewer are kept
 
 Life = tuple[int, int]  # a node, and a number that changes when it restarts or takes another's model
 
@@ -106,6 +110,8 @@ class History:
         if entry.number != self.count(life := entry[:2]) + 1:
             return False
         chain = self.chains.setdefault(life, Chain())
+        if chain.log and entry.round < chain.log[-1].round:
+            raise WireError(f"an update of node {entry.origin} that goes back to an earlier round")
         chain.count, self.worth = entry.number, self.worth + entry.worth
         chain.log.append(entry)
         self._note(entry)
@@ -113,13 +119,15 @@ class History:
 
     def take(self, until: float) -> Iterator[Entry]:
         """The updates up to that round which the model does not hold yet, in an order common to all nodes."""
-        for _, chain in sorted(self.chains.items()):
-            for entry in chain.since(chain.taken) or ():
-                if entry.round > until:
-                    break
-                chain.taken += 1
-                yield entry
-            while len(chain.log) > max(self.depth, chain.count - chain.taken):
+        due = [
+            e for chain in self.chains.values() for e in chain.since(chain.taken) or () if e.round <= until
+        ]
+        for entry in sorted(due, key=lambda entry: (entry.round, *entry[:3])):
+            chain = self.chains[entry[:2]]
+            chain.taken += 1
+            yield entry
+            depth = self.depth if len(entry.indices) * len(due) < _SMALL else _LEAST_DEPTH
+            while len(chain.log) > max(depth, chain.count - chain.taken):
                 chain.log.popleft()
 
     def rank(self) -> list[Any]:
@@ -129,13 +137,16 @@ class History:
         name = hashlib.sha256(msgpack.packb([digest, counts])).digest()[:8]
         return [generation, digest if generation else b"", min(self.worth, 2**63 - 1), name]
 
-    def state(self, with_logs: bool) -> list[Any]:
-        """Without the logs, it is the history of the model as it stands."""
-        chains = sorted(self.chains.items())
-        logs = [entry for _, chain in chains for entry in chain.log] if with_logs else []
-        untaken = [] if with_logs else [e for _, chain in chains for e in chain.since(chain.taken) or ()]
-        counts = [[*life, chain.count if with_logs else chain.taken, chain.taken] for life, chain in chains]
-        return [list(self.base), min(self.worth - sum(e.worth for e in untaken), 2**63 - 1), counts, logs]
+    def state(self, until: float | None = None) -> list[Any]:
+        """All of it. Or that of the model as it stands, with just its missing updates `until` a round."""
+        worth, counts, logs = self.worth, [], list[Entry]()
+        for life, chain in sorted(self.chains.items()):
+            untaken = chain.since(chain.taken) or []
+            later = [] if until is None else [entry for entry in untaken if entry.round > until]
+            logs += chain.log if until is None else untaken[: len(untaken) - len(later)]
+            counts.append([*life, chain.count - len(later), chain.taken])
+            worth -= sum(entry.worth for entry in later)
+        return [list(self.base), min(worth, 2**63 - 1), counts, logs]
 
     @classmethod
     def read(cls, state: Any, depth: int, nodes: Schedule, largest: int) -> Self:
@@ -156,6 +167,7 @@ class History:
         for chain in self.chains.values():
             numbers = [entry.number for entry in chain.log]
             is_whole = numbers == list(range(chain.count - len(numbers) + 1, chain.count + 1))
+            is_whole &= all(one.round <= other.round for one, other in pairwise(chain.log))
             if not (is_whole and 0 <= chain.count - chain.taken <= len(numbers)):
                 raise WireError("a model's history with gaps")
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from decentralized.codecs.entropy import Buffer
 from decentralized.errors import HandshakeError, WireError
-from decentralized.protocol.actions import Deliver, Procedure, Send
+from decentralized.protocol.actions import Procedure, Send
 from decentralized.protocol.agreements import Agreements
 from decentralized.protocol.broadcast import Flood, GroupFlood
 from decentralized.protocol.common import CommonRounds
@@ -21,7 +21,7 @@ from decentralized.protocol.rounds import Rounds
 from decentralized.protocol.routes import Routes
 from decentralized.protocol.settings import NetworkSettings
 from decentralized.protocol.streams import VersionError
-from decentralized.protocol.transfer import COMMON, REPLICA, Transfer
+from decentralized.protocol.transfer import REPLICA, Transfer
 from decentralized.topology import Schedule
 
 _MOST_EARLY = 8  # messages of a neighbour that wait until this node has a peer
@@ -216,9 +216,6 @@ class StateMachine:
                 self.common.relay.hear_offer(neighbour, message)
             case "status":
                 self.routes.hear(neighbour, message)
-            case "piece" | "lack" if message.fields.get("kind") == COMMON:
-                if self.common.was_asked(neighbour) and message.kind == "piece":
-                    self.actions.append(Deliver(neighbour, message))
             case "hello":
                 self.membership.hear_hello(neighbour, message)
             case "want":

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, NonNegativeInt, StrictBool
 
 from decentralized.settings import Settings
 
@@ -16,6 +16,7 @@ class NetworkSettings(Settings):
     deadline: float | None = Field(None, gt=0)  # a round then mixes what it has
     mode: Literal["sync", "async"] = "sync"
     staleness: int = Field(8, ge=1, le=256)  # async: rounds that may pass with no news from a neighbour
+    overlap: StrictBool | NonNegativeInt = False  # steps until a round's updates count; true is a whole round
 
     # Emulation, for each direction of each link.
     bandwidth_mbit: float | None = Field(None, gt=0)

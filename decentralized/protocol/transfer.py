@@ -2,13 +2,12 @@
 
     want ─► piece ─► want, want, ... ─► piece, piece, ...        or        want ─► lack
 
-A thing that changes from round to round goes as one piece. A stored one goes in many.
+A model goes from one file to another, so that neither end holds it twice, and both can train meanwhile.
 """
 
 from collections import deque
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from decentralized.codecs.entropy import Buffer
 from decentralized.errors import WireError
@@ -33,28 +32,48 @@ class Piece(NamedTuple):
 @dataclass
 class _Download:
     thing: tuple[str, str]  # its kind and name
-    size: int
-    piece: int
+    size: int  # with a `file`, at most, until the first piece tells
     session: tuple[int, int]
+    file: IO[bytes] | None
     asked: int = 0  # bytes, like the next
     received: int = 0
     arrived: deque[Piece] = field(default_factory=deque)
 
 
+class _Loan(NamedTuple):
+    file: IO[bytes]
+    size: int
+    round: int
+    session: tuple[int, int]
+
+
 class Transfer:
-    """It fetches one thing at a time from each neighbour. A node serves nothing until it has a model."""
+    """It fetches one thing at a time from each neighbour, besides the common model.
+    A node serves nothing until it has a model."""
 
     def __init__(self, links: Links, membership: Membership) -> None:
         self._links, self._membership = links, membership
-        self._downloads: dict[int, _Download] = {}
+        self._downloads: dict[tuple[int, str], _Download] = {}  # by source and kind
+        self._loans: dict[tuple[int, str], _Loan] = {}
         self._too_early: deque[Wanted] = deque(maxlen=max(256, 2 * len(links.neighbours)))
         self._given: dict[tuple[int, str], tuple[int, tuple[int, int]]] = {}  # in which round and session
 
-    def fetch(self, source: int, kind: str, name: str, size: int) -> None:
-        """Start a download. Take its pieces from `next_piece`."""
-        piece = PIECE if kind == BLOB else size
-        self._downloads[source] = _Download((kind, name), size, piece, self._links[source].session)
-        self._ask_more(source, pieces=1)  # the source may not have it yet
+    def fetch(self, source: int, kind: str, name: str, size: int, file: IO[bytes] | None = None) -> None:
+        """Start a download. Take its pieces from `next_piece`. Into a `file`, only the last comes, empty."""
+        download = _Download((kind, name), size, self._links[source].session, file)
+        self._downloads[source, kind] = download
+        self._ask_more(source, download, pieces=1)  # the source may not have it yet
+
+    def outcome(self, source: int, kind: str) -> Piece | None:
+        """Of a download into a file, once it has one. It waits out a broken connection."""
+        download = self._downloads[source, kind]
+        if download.arrived or self._links[source].session != download.session:
+            del self._downloads[source, kind]
+            return download.arrived[0] if download.arrived else Piece(source, None, True)
+        return None
+
+    def drop(self, source: int, kind: str) -> None:
+        self._downloads.pop((source, kind), None)
 
     def want(self, source: int, kind: str, name: str, start: int = 0, stop: int = 0) -> None:
         fields = {"kind": kind, "name": name, "start": start, "stop": stop}
@@ -62,7 +81,8 @@ class Transfer:
 
     def next_piece(self, limit: float | None = None) -> Procedure[Piece]:
         """Of any download. One fails if its source goes, restarts, or sends nothing for `limit` seconds."""
-        links, downloads = self._links, self._downloads
+        links = self._links
+        downloads = {source: each for (source, kind), each in self._downloads.items() if kind != COMMON}
 
         def stirring() -> list[int]:
             return [
@@ -70,24 +90,26 @@ class Transfer:
             ]
 
         yield from links.wait(lambda: () if stirring() else downloads, limit)
-        source = next(iter(stirring() or downloads))
-        arrived = downloads[source].arrived
-        piece = arrived.popleft() if arrived else Piece(source, None, True)
+        download = downloads[source := next(iter(stirring() or downloads))]
+        piece = download.arrived.popleft() if download.arrived else Piece(source, None, True)
         if piece.last:
-            del downloads[source]
+            self.drop(source, download.thing[0])
         else:
-            self._ask_more(source, pieces=_WINDOW - len(arrived))
+            self._ask_more(source, download, pieces=_WINDOW - len(download.arrived))
         return piece
 
-    def give(self, wanted: Wanted, data: Buffer, size: int) -> None:
+    def give(self, wanted: Wanted, data: Buffer, size: int, round: int | None = None) -> None:
         """`data` is the wanted part of a thing of `size` bytes."""
-        fields = {**_about(wanted), "start": wanted.start, "size": size, "round": self._membership.next - 1}
+        round = self._membership.next - 1 if round is None else round
+        fields = {**_about(wanted), "start": wanted.start, "size": size, "round": round}
         self._given[wanted.neighbour, wanted.kind] = self._moment(wanted.neighbour)
         self._links.send([wanted.neighbour], Message("piece", fields, {"values": data}))
 
-    def give_parts(self, wanted: Wanted, parts: Mapping[str, Buffer]) -> None:
-        """All of a thing whose size the neighbour cannot know."""
-        self._links.send([wanted.neighbour], Message("piece", _about(wanted), parts))
+    def lend(self, wanted: Wanted, file: IO[bytes]) -> None:
+        """The thing is all that has been written to `file`. Further pieces are served without the peer."""
+        loan = _Loan(file, file.tell(), self._membership.next - 1, self._links[wanted.neighbour].session)
+        self._loans[wanted.neighbour, wanted.kind] = loan
+        self._serve(wanted, loan)
 
     def lack(self, wanted: Wanted) -> None:
         self._links.send([wanted.neighbour], Message("lack", _about(wanted)))
@@ -99,40 +121,59 @@ class Transfer:
     def tick(self) -> None:
         while self._too_early and self._membership.next:
             self._links.actions.append(self._too_early.popleft())
+        for key, loan in list(self._loans.items()):
+            if (link := self._links[key[0]]).session != loan.session or link.gone == "left":
+                self._loans.pop(key).file.close()
 
     def hear_want(self, neighbour: int, message: Message) -> None:
         kind, name = _thing_in(message)
         wanted = Wanted(neighbour, kind, name, message.get("start", int), message.get("stop", int))
         if kind not in (MODEL, REPLICA, BLOB, COMMON) or (
-            kind == BLOB and not 0 < wanted.stop - wanted.start <= PIECE
+            kind != REPLICA and not 0 < wanted.stop - wanted.start <= PIECE
         ):
             raise WireError("a request for nothing that a node serves")
-        (self._links.actions if self._membership.next else self._too_early).append(wanted)
+        if kind in (MODEL, COMMON) and wanted.start:
+            self._serve(wanted, loan) if (loan := self._loans.get((neighbour, kind))) else self.lack(wanted)
+        else:
+            (self._links.actions if self._membership.next else self._too_early).append(wanted)
 
     def hear_piece(self, neighbour: int, message: Message) -> None:
-        download = self._downloads.get(neighbour)
-        if not download or download.thing != _thing_in(message):
-            return  # of a download that was given up
+        if not (download := self._download_of(neighbour, message)):
+            return
         start, data = message.get("start", int), message.parts["values"]
         if start != download.received or start >= download.asked:
             return
         size, round = message.get("size", int), message.get("round", int)
-        download.received += download.piece
-        if size != download.size or len(data) != min(download.piece, size - start):
+        download.size = min(size, download.size) if download.file and not start else download.size
+        download.received += PIECE
+        if size != download.size or len(data) != min(PIECE, size - start):
             download.arrived.append(Piece(neighbour, None, True))
             raise WireError(f"a model of {size} bytes, not {download.size}: do the dtypes differ?")
-        download.arrived.append(Piece(neighbour, data, download.received >= size, round))
+        if download.file:
+            download.file.write(data)
+            self._ask_more(neighbour, download, _WINDOW)
+        if (last := download.received >= size) or not download.file:
+            download.arrived.append(Piece(neighbour, b"" if download.file else data, last, round))
 
     def hear_lack(self, neighbour: int, message: Message) -> None:
-        download = self._downloads.get(neighbour)
-        if download and download.thing == _thing_in(message) and len(download.arrived) <= _WINDOW:
+        if (download := self._download_of(neighbour, message)) and len(download.arrived) <= _WINDOW:
             download.arrived.append(Piece(neighbour, None, True))
 
-    def _ask_more(self, source: int, pieces: int) -> None:
-        download = self._downloads[source]
-        while download.asked < min(download.size, download.received + pieces * download.piece):
-            self.want(source, *download.thing, download.asked, download.asked + download.piece)
-            download.asked += download.piece
+    def _download_of(self, neighbour: int, message: Message) -> _Download | None:
+        """None if it was given up."""
+        download = self._downloads.get((neighbour, (thing := _thing_in(message))[0]))
+        return download if download and download.thing == thing else None
+
+    def _serve(self, wanted: Wanted, loan: _Loan) -> None:
+        loan.file.seek(min(wanted.start, loan.size))
+        self.give(wanted, loan.file.read(PIECE), loan.size, loan.round)
+        if wanted.start + PIECE >= loan.size:
+            self._loans.pop((wanted.neighbour, wanted.kind)).file.close()
+
+    def _ask_more(self, source: int, download: _Download, pieces: int) -> None:
+        while download.asked < min(download.size, download.received + pieces * PIECE):
+            self.want(source, *download.thing, download.asked, download.asked + PIECE)
+            download.asked += PIECE
 
     def _moment(self, neighbour: int) -> tuple[int, tuple[int, int]]:
         return self._membership.next, self._links[neighbour].session

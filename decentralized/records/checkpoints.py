@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 
-from decentralized.algorithms.flat import raw_bytes
+from decentralized.algorithms.flat import as_tensor, raw_pieces
 from decentralized.atomic import replacing
 from decentralized.errors import NodeError
+from decentralized.records.store.tensors import canonical
 
 logger = logging.getLogger(__name__)
 
@@ -44,8 +44,9 @@ class Checkpoints:
         return True
 
     def load(self, round: int) -> Any | None:
+        """Its tensors are mapped from the file."""
         try:
-            return read_state(self._path(round))
+            return read_state(self._path(round), mapped=True)
         except (OSError, SafetensorError, ValueError, LookupError, TypeError):
             logger.warning("%s is damaged, so an earlier checkpoint is used", self._path(round))
             return None
@@ -66,14 +67,16 @@ def write_state(path: Path, state: Any) -> None:
     tensors: dict[str, torch.Tensor] = {}
     tree = json.dumps(_encode(state, tensors))
     header = {"format": str(FORMAT), "tree": tree, "crc32": _checksum(f"{FORMAT}{tree}", tensors)}
-    with replacing(path, durable=True) as temporary:
-        save_file(tensors, temporary, header)
+    with replacing(path, durable=True) as temporary, temporary.open("wb") as file:
+        file.writelines(canonical(tensors, header))
 
 
-def read_state(path: Path) -> Any:
+def read_state(path: Path, *, mapped: bool = False) -> Any:
+    """`mapped` tensors stay in the file, and take no memory. Copy what is to be kept."""
     with safe_open(path, "pt") as file:
         header = file.metadata()
-        tensors = {str(index): file.get_tensor(str(index)).clone() for index in range(len(file.keys()))}
+        tensors = {str(index): file.get_tensor(str(index)) for index in range(len(file.keys()))}
+    tensors = tensors if mapped else {name: tensor.clone() for name, tensor in tensors.items()}
     if header["crc32"] != _checksum(header["format"] + header["tree"], tensors):
         raise ValueError("wrong checksum")
     if int(header["format"]) > FORMAT:
@@ -87,7 +90,8 @@ def _checksum(text: str, tensors: dict[str, torch.Tensor]) -> str:
     checksum = zlib.crc32(text.encode())
     for tensor in tensors.values():
         checksum = zlib.crc32(f"{tensor.dtype}{tuple(tensor.shape)}".encode(), checksum)
-        checksum = zlib.crc32(raw_bytes(tensor), checksum)
+        for piece in raw_pieces([tensor]):
+            checksum = zlib.crc32(piece, checksum)
     return str(checksum)
 
 
@@ -95,10 +99,12 @@ def _encode(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
     """A container becomes [kind, content], since JSON knows no tuples and no keys but strings."""
     if isinstance(value, torch.Tensor | np.ndarray):
         kind = "tensor" if isinstance(value, torch.Tensor) else "array"
-        tensor = value.detach() if isinstance(value, torch.Tensor) else torch.from_numpy(value.copy())
-        tensors[name := str(len(tensors))] = tensor.to(
-            "cpu", copy=True, memory_format=torch.contiguous_format
+        tensor = (
+            value.detach()
+            if isinstance(value, torch.Tensor)
+            else as_tensor(np.require(value, requirements="C"))
         )
+        tensors[name := str(len(tensors))] = tensor
         return [kind, name]
     if isinstance(value, dict):
         return ["dict", [[_encode(key, tensors), _encode(item, tensors)] for key, item in value.items()]]

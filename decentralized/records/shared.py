@@ -86,6 +86,10 @@ class SharedLog:
         with self._tolerating(LAYOUT) as path:
             write_versioned(path, {"layers": layers})
 
+    @property
+    def accumulates(self) -> bool:
+        return self._accumulated is not None
+
     def record(self, round: int, indices: np.ndarray | None, accumulator: np.ndarray | None = None) -> None:
         """Log one round. `indices` are sorted and distinct, or None if everything was sent."""
         self._counts.add(indices)
@@ -159,7 +163,8 @@ class ShareCounts:
             np.add.at(self._counts, indices, self._counts.dtype.type(1))  # same dtype: the fast path
 
     def state_dict(self) -> dict[str, np.ndarray]:
-        return {"counts": self._counts.copy(), "rounds": np.array([self._rounds, self._dense_rounds])}
+        """No copy."""
+        return {"counts": self._counts, "rounds": np.array([self._rounds, self._dense_rounds])}
 
     def load_state_dict(self, state: Mapping[str, np.ndarray]) -> None:
         counts = np.asarray(state["counts"])

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import save
 
 from decentralized.algorithms.flat import under_adapters
 from decentralized.atomic import replacing
+from decentralized.records.store.tensors import canonical
 
 FORMAT = 1  # of an adapter's task.json
 
@@ -43,12 +43,6 @@ def save_adapters(
 
 def save_weights(state: Mapping[str, Any], path: Path, description: Mapping[str, Any] | None = None) -> None:
     """Tied tensors are written under each of their names, so that `load_state_dict` finds them all."""
-    tensors = {
-        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for name, tensor in state.items()
-        if isinstance(tensor, torch.Tensor)
-    }
-    with replacing(path) as temporary:
-        temporary.write_bytes(
-            save(tensors, {"description": json.dumps(description)} if description else None)
-        )
+    tensors = {name: tensor for name, tensor in state.items() if isinstance(tensor, torch.Tensor)}
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        file.writelines(canonical(tensors, {"description": json.dumps(description)} if description else None))

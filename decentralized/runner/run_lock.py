@@ -72,7 +72,9 @@ def require_same(folder: RunFolder, tables: Mapping[str, Any], graph: nx.Graph |
         )
     # A script's folder also has the settings that it gave to `join`.
     for key in sorted(now.keys() & before.keys() if saved.run.script else now.keys() | before.keys()):
-        if before.get(key) != now.get(key) and (not key.startswith(_MAY_CHANGE) or key == "network.mode"):
+        if before.get(key) != now.get(key) and (
+            not key.startswith(_MAY_CHANGE) or key in ("network.mode", "network.overlap")
+        ):
             was, wanted = (repr(values[key]) if key in values else "unset" for values in (before, now))
             raise InputError(f"--resume: {folder.path} was run with {key} = {was}, not {wanted}")
     done = folder.read_summary().get("rounds", 0) if folder.summary.exists() else 0

@@ -62,7 +62,7 @@ class World:
 
 
 class SimulatedNode:
-    """Steps only move its own clock ahead. It reads packets only while it waits for some."""
+    """Steps only move its own clock ahead. Without overlap, it reads packets only while it waits."""
 
     def __init__(self, world: World, node: int, stream: int, thread: Thread) -> None:
         self.node, self.stream, self.thread = node, stream, thread
@@ -74,7 +74,8 @@ class SimulatedNode:
         self._time = self._cpu = 0.0
         self._troubles = dict.fromkeys(world.reachable(node), "no connection")
         self._machine: StateMachine | None = None  # while it waits for packets
-        self._asleep, self._naps = False, 0
+        self._attended: StateMachine | None = None
+        self._asleep, self._is_napping, self._naps = False, False, 0
         self._timer = math.inf
         self._error: BaseException | None = None
 
@@ -83,6 +84,8 @@ class SimulatedNode:
 
     def stepped(self, steps: int) -> None:
         self._time += steps * (self._step or 0.0)
+        if self._attended and self.is_open:  # the world catches up, and the node relays meanwhile
+            self._suspend(self.now())
 
     def sleep(self, seconds: float) -> None:
         self._suspend(self.now() + seconds)
@@ -98,7 +101,8 @@ class SimulatedNode:
         return self
 
     def attend(self, machine: StateMachine, lock: Any, chores: Callable[[], None]) -> None:
-        """It has no thread, and writes no status."""
+        """With overlap, it relays during its steps. Without, nobody gains by that."""
+        self._attended = machine if machine.links.settings.overlap else None
 
     def troubles(self) -> Mapping[int, str]:
         return {}
@@ -150,7 +154,7 @@ class SimulatedNode:
 
     def serve(self) -> None:
         """Run the protocol, on whichever thread has the turn. The node's own wakes only when it is needed."""
-        if not (machine := self._machine):
+        if not (machine := self._machine or (self._asleep and self._is_napping and self._attended)):
             return
         now = self._scheduler.now
         try:
@@ -160,7 +164,7 @@ class SimulatedNode:
         except Exception as error:
             self._error = error
         self._send(machine)
-        if self._error or machine.needs_peer:
+        if self._error or (machine.needs_peer and self._machine):
             self._wake()
         elif machine.wake_at < self._timer:
             self._timer = max(now, machine.wake_at)
@@ -168,9 +172,11 @@ class SimulatedNode:
 
     def _suspend(self, until: float, machine: StateMachine | None = None) -> None:
         if not self.killed:
-            self._asleep = True
+            self._asleep, self._is_napping = True, machine is None
             self._naps += 1
             self._scheduler.at(until, self._end_nap, self._naps, machine)
+            if self._attended and self._is_napping:
+                self._scheduler.at(self._scheduler.now, self.serve)
             self._scheduler.wait(self.thread)
         self.resume()
 

@@ -10,7 +10,7 @@ from decentralized.codecs.entropy import Buffer
 from decentralized.protocol.actions import Contact
 from decentralized.protocol.machine import StateMachine
 
-_NAP = 0.05  # seconds
+_SHORTEST_NAP, _NAP = 0.002, 0.05  # seconds
 _MOST_AT_ONCE = 1024  # packets, so that a flood cannot keep a node from its round
 
 
@@ -65,7 +65,7 @@ class SocketDriver:
         self._chores: Callable[[], None] = lambda: None
         self._wishes: Mapping[int, Contact] | None = None
         self._error: Exception | None = None  # the thread's, for the next `drive` to raise
-        self._driven_at = -math.inf
+        self._driven_at, self._away = now(), 0.0  # and how long the steps between two drives take
         self._closed = threading.Event()
 
     def attend(self, machine: StateMachine, lock: Any, chores: Callable[[], None]) -> None:
@@ -78,6 +78,7 @@ class SocketDriver:
         if error := self._error:
             self._error = None
             raise error
+        self._away = max(self._away / 2, self._now() - self._driven_at)
         self._catch_up(machine)
         while not machine.needs_peer:
             soon = machine.links.settings.grace / 2  # to notice a signal, or that a neighbour has ended
@@ -110,9 +111,15 @@ class SocketDriver:
             self._transport.close()
 
     def _attend(self, transport: Transport, machine: StateMachine, lock: Any) -> None:
-        while not self._closed.wait(_NAP):
-            transport.guard()
-            if self._now() - self._driven_at > _NAP and lock.acquire(blocking=False):
+        """With overlap it looks more often, the shorter the rounds are."""
+        overlaps, guarded_at = machine.links.settings.overlap, -math.inf
+        while not self._closed.wait(
+            nap := min(max(self._away / 16, _SHORTEST_NAP), _NAP) if overlaps else _NAP
+        ):
+            if (now := self._now()) >= guarded_at + _NAP:
+                transport.guard()
+                guarded_at = now
+            if now - self._driven_at > nap and lock.acquire(blocking=False):
                 try:
                     if not (self._closed.is_set() or self._error or len(machine.actions) > _MOST_AT_ONCE):
                         self._catch_up(machine)

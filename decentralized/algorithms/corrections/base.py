@@ -41,6 +41,10 @@ class Correction(Part):
         super().__init_subclass__()
         cls.steers = cls.steer is not Correction.steer
 
+    @property
+    def acting(self) -> "Correction":
+        return self
+
     def steer(self, before: Tensor, mixed: Tensor) -> Tensor:
         """The next x, given the last one and the mixed model."""
         return mixed
@@ -67,6 +71,10 @@ class WarmUp(Correction):
     @property
     def shift(self) -> Tensor | None:  # type: ignore[override]
         return self._acting.shift
+
+    @property
+    def acting(self) -> Correction:
+        return self._acting
 
     @property
     def pace(self) -> float:  # type: ignore[override]

@@ -18,7 +18,7 @@ _PROMPT = 3  # rounds until a neighbour answers; a slower link books less, or th
 
 class Shifting(Correction):
     shift: Tensor
-    state = ("shift",)
+    state = resident = ("shift",)
 
     def __init__(self, settings: Correction.Settings, context: Context, x: Tensor) -> None:
         super().__init__(settings, context, x)
@@ -90,7 +90,7 @@ class DriftBalance:
         self._own: dict[int, Tensor] = {}
         self._theirs: dict[int, tuple[int, Tensor]] = {}
         self._answered: dict[int, int] = {}  # the latest of this node's rounds that each has compared with
-        self._owed = torch.zeros(length)
+        self._owed = torch.zeros(length, device="cpu")
 
     def hear(self, neighbour: int, round: int, entries: Any) -> None:
         """Book what a neighbour says of its last round, before its new message replaces that round's view."""

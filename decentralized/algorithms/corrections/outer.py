@@ -38,8 +38,8 @@ class Outer(Correction):
 
         @model_validator(mode="after")
         def _takes_a_step(self) -> Self:
-            parameter = torch.zeros(2)
-            parameter.grad = torch.ones(2)
+            parameter = torch.zeros(2, device="cpu")
+            parameter.grad = torch.ones_like(parameter)
             try:
                 optimizer = self.optimizing(parameter)
                 if needs_closure(optimizer):

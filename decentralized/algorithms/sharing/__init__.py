@@ -1,7 +1,7 @@
 """What travels, and what it tells the receiver: the `[sharing]` table."""
 
 from decentralized.algorithms.parts import Registry
-from decentralized.algorithms.sharing.base import Share, Sharing
+from decentralized.algorithms.sharing.base import Method, Share, Sharing
 from decentralized.algorithms.sharing.broadcast import Broadcast
 from decentralized.algorithms.sharing.choco import Choco
 from decentralized.algorithms.sharing.delta import Delta
@@ -17,6 +17,7 @@ __all__ = [
     "Full",
     "Jwins",
     "Masked",
+    "Method",
     "RandomSubset",
     "Share",
     "Sharing",
@@ -26,7 +27,7 @@ __all__ = [
 REGISTRY = Registry(
     "sharing",
     "method",
-    Sharing,
+    Method,
     {
         "broadcast": Broadcast,
         "delta": Delta,

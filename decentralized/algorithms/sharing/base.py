@@ -39,11 +39,8 @@ def _bytes_only(payload: Payload) -> Payload:
     return payload
 
 
-class Sharing(Part):
-    """In a round, `share` runs once, `receive` once for each message, and then `settle`.
-
-    x is the model after the last mix, and y is the model after this round's local steps.
-    """
+class Method(Part):
+    """What the `[sharing]` table can name: a way to average with neighbours, or `broadcast`."""
 
     class Settings(Part.Settings):
         buffers: Literal["average", "local"] = "average"
@@ -65,13 +62,21 @@ class Sharing(Part):
     guarded: ClassVar[bool] = False  # a message carries too little to undo a runaway, or to follow a jump
 
     detour: tuple[Tensor, float] | None = None  # factor × vector is added from the first step to the last
-    replicas: Replicas | None = None
     accumulator: Tensor | None = None  # for `log.save_accumulated`
 
     @property
     def segments(self) -> list[Segment]:
         """The layout of the space that indices point into."""
         return self.context.segments
+
+
+class Sharing(Method):
+    """In a round, `share` runs once, `receive` once for each message, and then `settle`.
+
+    x is the model after the last mix, and y is the model after this round's local steps.
+    """
+
+    replicas: Replicas | None = None
 
     @abstractmethod
     def share(self, y: Tensor, change: Tensor, round: int) -> Share:

@@ -2,30 +2,40 @@
 
 import math
 from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from decentralized.algorithms.hooks import Step, Update
-from decentralized.algorithms.parts import Context, Payload, View
-from decentralized.algorithms.sharing.base import Rule, Share
+from decentralized.algorithms.hooks import Step, restored, saved
+from decentralized.algorithms.parts import Context, Payload
 from decentralized.algorithms.sharing.moments import SecondMoments
-from decentralized.algorithms.sharing.signs import SMALLEST_MESSAGE, SignedTopK
-from decentralized.compiled import DoublesOut, Floats, FloatsOut, Ints, compiled
+from decentralized.algorithms.sharing.signs import SignedTopK
+from decentralized.algorithms.sparse import SMALLEST_MESSAGE
+from decentralized.algorithms.vectors.device import Selection, Vectors
+from decentralized.algorithms.vectors.host import HostVectors
 
 BETA = 0.88  # higher forgets less of what was not sent, and sends it later
 MOST_LEAD, MOST_LATER = 0.2, 0.3  # ρ on alike data, and on skewed data
 MOST_GAIN = 2.3
+GUESS = 0.5  # with overlap, the share of its own g q that a node takes for the updates on their way
 FEWER_BYTES = 100  # than whole models to each neighbour
 LEAST_BUDGET = 12_000  # bytes a round, so that a small model shares a larger part
 
 _HEADERS = 125  # bytes that an update takes beside its payload, if it travels in a packet of its own
 _SIGNATURE = 66  # and in an open network
 _OPEN_DEGREE = 4  # there the budget is that of the default graph
+_MOST_DEGREE = 5  # more neighbours bring no larger budget, and so take no more memory
 _FEW = 500  # values. Beyond these and a quarter of the model, one magnitude would not fit them all.
 _MANY = 16  # nodes. With more, updates would get too small, so the budget grows a little.
-_GRID = 2.0**-36  # float64 adds multiples of this exactly, up to a sum of 2¹⁷
+_NOTHING = Selection(np.empty(0, np.int64), np.empty(0, bool), np.empty(0, np.float32), 0.0)
+
+
+class Sent(NamedTuple):
+    """What a node must know of its own update when that round's updates are added."""
+
+    gain: float
+    own: float  # q = own · u, times the share of the nodes whose updates arrive
 
 
 class Broadcast(SignedTopK):
@@ -39,7 +49,6 @@ class Broadcast(SignedTopK):
     n counts the nodes that train. β forgets what has waited too long, and g = ‖e‖ / ‖top-k(e)‖ makes up for
     that, up to a limit: it is 1 when all is sent. Starting ahead of z damps what the delay would make
     oscillate, so ρ grows with g. The higher the data's skew s, the more of ρ e waits for the second step.
-    z is summed without rounding, so its bits do not depend on the order of the updates.
     """
 
     class Settings(SignedTopK.Settings):
@@ -52,15 +61,21 @@ class Broadcast(SignedTopK):
     common = True
     settings: Settings
     accumulator: Tensor  # e
-    state = ("z", "accumulator", "k", "lead", "later", "skew", "moments")
+    resident = ("z", "accumulator")
+    state = (*resident, "k", "later", "skew", "moments")
 
     def __init__(self, settings: Settings, context: Context, x: Tensor) -> None:
+        """It keeps `x` as z, on whichever device that is."""
         super().__init__(settings, context, x)
-        self.z = x.double()
-        self.weight = 1.0  # of this node's next update: 1 / n, or less. The exchange sets it.
-        self.skew = 0.0  # s, from 0 to 1; like `weight`
-        self.lead = self.later = 0.0  # ρ, in x and after the first step
-        self.present = 1.0  # the share of those n whose updates arrive
+        assert context.model
+        self.z = x
+        self.vectors = (HostVectors if x.is_cpu else Vectors)(
+            context.model.weights, x, self.accumulator, self.signs
+        )
+        self.skew = 0.0  # s, from 0 to 1. The exchange sets it.
+        self.later = 0.0  # ρ after the first step
+        self.apart = 0.0  # about ‖x − z‖
+        self.sent: dict[int, Sent] = {}  # by round
         self._fixed, self._nodes = settings.alpha and self.k, 0
         if not (settings.alpha or settings.budget):
             self.k = self.most = min(len(x), max(len(x) // 4, _FEW))
@@ -69,8 +84,6 @@ class Broadcast(SignedTopK):
         self.k = min(self.k, self.room + self.moments.size) if self.room else self.k
         payload = self.room or 2 * self.k + len(x) // 100
         self.largest = payload + self.moments.size + self.signs.smallest  # bytes
-        self._before = torch.empty(0)
-        self._gain, self._sent = 1.0, View(torch.empty(0), torch.empty(0, dtype=torch.int64))
 
     @property
     def detour(self) -> tuple[Tensor, float] | None:  # type: ignore[override]
@@ -89,7 +102,7 @@ class Broadcast(SignedTopK):
         elif budget := self.settings.budget:
             room = max(budget // others - buffers, SMALLEST_MESSAGE)
         else:
-            degree = min(others, _OPEN_DEGREE) if context.is_open else context.degree
+            degree = min(others, _OPEN_DEGREE) if context.is_open else min(context.degree, _MOST_DEGREE)
             total = max(4 * len(self.z) * degree / FEWER_BYTES, LEAST_BUDGET)
             total *= max(1.0, nodes / _MANY) ** 0.25
             each = 0.98 * total / others - _HEADERS - _SIGNATURE * context.is_open
@@ -100,73 +113,67 @@ class Broadcast(SignedTopK):
     def before_step(self, step: Step) -> None:
         self.moments.optimizer = step.optimizer
 
-    def protect(self, update: Update) -> Tensor | None:
-        return update.rebuilt(self.moments.rescale(update.trained())) if self.moments.are_known else update.y
+    def accumulate(self, shift: Tensor | None, owed: float, keep: float) -> None:
+        """e = β e + (y − x). In the same pass, the correction's `shift` fades to `keep` of itself."""
+        self.vectors.accumulate(BETA, shift, owed, self.moments.factors(), keep)
 
-    def share(self, y: Tensor, change: Tensor, round: int) -> Share:
-        """With a `weight` of 0 it sends nothing, and e stays as it is."""
-        e, self._before = self.accumulator.numpy(), change
-        _accumulate(e, y.numpy(), change.numpy(), self.lead, bool(self.weight))
-        payload, indices = self.compress(e if self.weight else e[:0])
-        values = e.take(indices)
-        self._gain = min(MOST_GAIN, math.sqrt(np.vdot(e, e) / (np.vdot(values, values) or math.inf)) or 1.0)
-        if factor := self._gain * self.weight:
-            alike = min(1.0, max(0.0, 2.6 - 4 * self.skew))
-            delay = (self._gain - 1) / (MOST_GAIN - 1)
-            self.lead, self.later = MOST_LEAD * delay * alike, MOST_LATER * delay * (1 - alike)
-        payload = {**payload, "scales": self.signs.scales(indices, values * np.float32(factor))}
-        sent = self.signs.values(payload, indices) / np.float32(factor or 1)
-        e[indices] -= sent
-        self._sent = View(torch.from_numpy(sent), torch.from_numpy(indices))
-        return Share({**payload, "moments": self.moments.tell(round)}, y, self._sent.indices)
+    def share(self, round: int, weight: float, present: float) -> tuple[Payload, np.ndarray]:
+        """The update and its indices. `weight` is 1 / n or less, and with 0 it sends nothing.
 
-    def receive(self, neighbour: int, payload: Payload) -> View:
-        """From any node, this one included. It goes into z at once."""
-        indices = self.signs.indices(payload)
-        values = self.signs.values(payload, indices)
-        self.moments.hear(neighbour, payload["moments"])
-        _add_exactly(self.z.numpy(), indices, values)
-        return View(torch.from_numpy(values), torch.from_numpy(indices))
+        `present` is the share of those n whose updates arrive.
+        """
+        vectors, gain = self.vectors, 1.0
+        payload, chosen = self.fit(self._encode) if weight else self._encode(0)
+        if weight:
+            squares = vectors.squares()
+            gain = min(MOST_GAIN, math.sqrt(squares / (chosen.squares or math.inf)) or 1.0)
+            alike = 1.0 if vectors.weights.is_coarse else min(1.0, max(0.0, 2.6 - 4 * self.skew))
+            delay = (gain - 1) / (MOST_GAIN - 1)
+            vectors.lead, self.later = MOST_LEAD * delay * alike, MOST_LATER * delay * (1 - alike)
+            self.apart = vectors.lead * math.sqrt(max(0.0, squares - chosen.squares))
+            scales = self.signs.scales(chosen.indices, chosen.sums * np.float32(gain * weight))
+            vectors.apply(
+                payload := {**payload, "scales": scales}, [(self.accumulator, -1 / (gain * weight))]
+            )
+        self.sent = {last: sent for last, sent in self.sent.items() if last == round - 1}
+        self.sent[round] = Sent(gain, present / (gain * weight) if weight else 0.0)
+        return {**payload, "moments": self.moments.tell(round)}, chosen.indices
 
-    def pull(
-        self, own: Tensor, views: Mapping[int, View], weights: Mapping[int, float], rule: Rule
-    ) -> Tensor:
-        """(1 + 2 s) (mean_j q_j − q), for the correction: skewed data need a stronger one."""
-        pull, self._before = self._before, torch.empty(0)
-        urgency = 1 + 2 * self.skew
-        _moved(self.z.numpy(), pull.numpy(), urgency / self._gain)
-        pull.numpy()[np.asarray(self._sent.indices)] -= self._sent.values.numpy() * (urgency * self.present)
-        return pull
+    def receive(self, node: int, update: Payload, pull: tuple[Tensor, float, int] | None = None) -> None:
+        """From any node, this one included. It goes into z at once.
 
-    def settle(self, own: Tensor, pull: Tensor, y: Tensor) -> Tensor:
-        return y.copy_(self.z).add_(self.accumulator, alpha=self.lead)
+        `pull` is a vector, a factor and a round. Over all of that round's updates, the vector gets the factor
+        times (1 + 2 s) (mean_j q_j − q): skewed data need a stronger correction.
+        """
+        targets = [(self.z, 1.0)]
+        if pull and (sent := self.sent.get(pull[2])):
+            share = 1 / sent.gain - sent.own * (node == self.context.node)
+            targets.append((pull[0], pull[1] * (1 + 2 * self.skew) * share))
+        self.moments.check(update["moments"])
+        self.vectors.apply(update, targets)
+        self.moments.hear(node, update["moments"])
 
-    def restart(self, x: Tensor) -> None:
-        self.z.copy_(x)
+    def restart(self) -> None:
+        """The weights were set, and are the common model now."""
+        self.vectors.unfold()
+        self.vectors.ahead = None
+        self.vectors.weights.copy_into(self.z)
         self.accumulator.zero_()
 
+    def state_dict(self) -> dict[str, Any]:
+        ahead, under = self.vectors.ahead, self.vectors.under
+        guess = ahead and [{name: np.frombuffer(part, np.uint8) for name, part in ahead[0].items()}, ahead[1]]
+        own = {"lead": self.vectors.lead, "sent": {last: list(sent) for last, sent in self.sent.items()}}
+        return super().state_dict() | own | saved({"ahead": guess, "under": under}, "ahead")
 
-@compiled()
-def _accumulate(e: FloatsOut, y: Floats, change: FloatsOut, lead: float, counts: int) -> None:
-    """It leaves in `change` the z from which the round started."""
-    assert len(e) == len(y) == len(change)
-    for i in range(len(e)):
-        before = y[i] - change[i] - lead * e[i]
-        e[i] = np.float32(BETA) * e[i] + change[i] if counts else e[i]
-        change[i] = before
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        under = state["under"] and [part.to(self.z.device, copy=True) for part in state["under"]]
+        self.vectors.under = (under[0], under[1]) if under else None
+        guess, self.vectors.lead = restored(state["ahead"]), state["lead"]
+        self.vectors.ahead = guess and ({name: part.tobytes() for name, part in guess[0].items()}, guess[1])
+        self.sent = {last: Sent(*sent) for last, sent in state["sent"].items()}
 
-
-@compiled()
-def _moved(z: DoublesOut, before: FloatsOut, factor: float) -> None:
-    assert len(z) == len(before)
-    for i in range(len(z)):
-        before[i] = (np.float32(z[i]) - before[i]) * factor
-
-
-@compiled()
-def _add_exactly(z: DoublesOut, indices: Ints, values: Floats) -> None:
-    """A weight comes onto the grid with its first update. Until then it keeps its bits."""
-    assert len(indices) == len(values)
-    for j in range(len(indices)):
-        at = np.uint64(indices[j])
-        z[at] = (np.rint(z[at] / _GRID) + np.rint(np.float64(values[j]) / _GRID)) * _GRID + 0.0
+    def _encode(self, k: int) -> tuple[Payload, Selection]:
+        chosen = self.vectors.select(k) if k else _NOTHING
+        return self.signs.encode(*chosen[:3]), chosen

@@ -10,9 +10,9 @@ from pydantic import Field
 from torch import Tensor
 
 from decentralized.algorithms.parts import Context, View
+from decentralized.algorithms.selection import count, drawn, largest, round_seed
 from decentralized.algorithms.sharing.base import Payload, Share, Sharing
 from decentralized.algorithms.sharing.replicas import Replicas
-from decentralized.algorithms.sharing.selection import count, drawn, largest, round_seed
 from decentralized.codecs import entropy
 from decentralized.codecs.indices import decode_indices, encode_indices
 from decentralized.codecs.values import (

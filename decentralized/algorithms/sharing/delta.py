@@ -1,13 +1,15 @@
 """The signs of the largest differences between a model and its public copy."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from decentralized.algorithms.parts import Context, View
-from decentralized.algorithms.sharing.base import Payload, Share
+from decentralized.algorithms.selection import count, largest
+from decentralized.algorithms.sharing.base import Payload, Share, Sharing
 from decentralized.algorithms.sharing.replicas import Replicas
-from decentralized.algorithms.sharing.selection import count
 from decentralized.algorithms.sharing.signs import SignedTopK
 from decentralized.compiled import Floats, FloatsOut, Ints, compiled
 
@@ -17,7 +19,7 @@ BETA = 0.5  # higher loses less of what was left out, and oscillates sooner on a
 RATE = 0.1  # ω; higher makes up for it sooner, and disturbs the drift correction more
 
 
-class Delta(SignedTopK):
+class Delta(SignedTopK, Sharing):
     """Nodes mix their public copies x̂ at full strength, and each message moves a copy toward its model.
 
         v = y − x̂ + β m
@@ -48,7 +50,7 @@ class Delta(SignedTopK):
     def share(self, y: Tensor, change: Tensor, round: int) -> Share:
         v, own = change.numpy(), self.replicas.own.numpy()
         _unsent(y.numpy(), own, self.accumulator.numpy(), v)
-        payload, indices = self.compress(v)
+        payload, indices = self.fit(partial(self._encode, v))
         q = self.signs.values(payload, indices)
         _add_at(own, indices, q, 1)
         _add_at(v, indices, q, -1)
@@ -66,6 +68,14 @@ class Delta(SignedTopK):
     def restart(self, x: Tensor) -> None:
         self.replicas.restart(x)
         self.accumulator.zero_()
+
+    def _encode(self, v: np.ndarray, k: int) -> tuple[Payload, np.ndarray]:
+        values = v.take(indices := largest(v, k) if k else np.empty(0, np.int64))
+        if not values.all():  # a zero has no sign
+            indices, values = indices[values != 0], values[values != 0]
+        return self.signs.encode(
+            indices, np.signbit(values), self.signs.sums(indices, np.abs(values))
+        ), indices
 
     def _update(self, copy: Tensor, payload: Payload) -> None:
         indices = self.signs.indices(payload)

@@ -33,7 +33,7 @@ class Alone(Sharing):
     silent = True
 
     def share(self, y: Tensor, change: Tensor, round: int) -> Share:
-        return Share({}, y, torch.empty(0, dtype=torch.int64))
+        return Share({}, y, y.new_empty(0, dtype=torch.int64))
 
     def receive(self, neighbour: int, payload: Payload) -> View:
         raise WireError("a model, to a node that trains alone")

@@ -13,9 +13,9 @@ from torch import Tensor
 from decentralized.algorithms.flat import as_tensor
 from decentralized.algorithms.hooks import Step
 from decentralized.algorithms.parts import Context, View
+from decentralized.algorithms.selection import largest
 from decentralized.algorithms.sharing.base import Payload, Rule, Share, Sharing
 from decentralized.algorithms.sharing.replicas import Replicas
-from decentralized.algorithms.sharing.selection import largest
 from decentralized.codecs.indices import decode_indices, encode_indices
 from decentralized.codecs.values import Precision, decode_values, encode_values
 from decentralized.errors import InputError, WireError

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from decentralized.algorithms.flat import buckets
 from decentralized.algorithms.parts import Context
 from decentralized.codecs.entropy import Buffer
 from decentralized.errors import WireError
@@ -49,10 +50,6 @@ class SecondMoments:
         """Bytes in an update."""
         return self._rows and 4 + self._rows
 
-    @property
-    def are_known(self) -> bool:
-        return self._node in self._codes
-
     def tell(self, round: int) -> bytes:
         if not (self._rows and self.optimizer and self._weights):
             return b""
@@ -63,29 +60,31 @@ class SecondMoments:
             state = self.optimizer.state.get(self._weights.tensors[at], {}) if low < high else {}
             v = next((state[name] for name in _NAMES if name in state), None)
             if isinstance(v, Tensor) and v.shape == self._weights.tensors[at].shape and not v.is_sparse:
-                rows = v[low - start : high - start].float().sqrt().flatten(1).mean(1)
+                some = buckets(v[low - start : high - start])
+                rows = torch.cat([bucket.float().sqrt().flatten(1).mean(1) for bucket in some])
                 roots[low - first : high - first] = rows.nan_to_num().clamp(min=_ROOTS[1]).cpu().numpy()
         if not roots.any():
             return b""
         codes = np.minimum(_ROOTS.searchsorted(roots), 255).astype(np.uint8)
         return first.to_bytes(4, "little") + codes.tobytes()
 
-    def hear(self, node: int, told: Buffer) -> None:
-        first, codes = int.from_bytes(told[:4], "little"), np.frombuffer(told[4:], np.uint8)
-        if first + len(codes) > self._most:
+    def check(self, told: Buffer) -> None:
+        if told and int.from_bytes(told[:4], "little") + len(told[4:]) > self._most:
             raise WireError("second moments of rows that the model does not have")
-        if codes.any():
+
+    def hear(self, node: int, told: Buffer) -> None:
+        if told and (codes := np.frombuffer(told[4:], np.uint8)).any():
+            first = int.from_bytes(told[:4], "little")
             self._codes.setdefault(node, np.zeros(self._most, np.uint8))[first : first + len(codes)] = codes
 
-    def rescale(self, change: Tensor) -> Tensor:
-        """In place."""
-        assert self._weights is not None
+    def factors(self) -> dict[int, np.ndarray]:
+        """For the rows of each matrix, by its place among the layers. None until they are known."""
+        if self._node not in self._codes:
+            return {}
         roots = _ROOTS[np.stack([self._codes[node] for node in sorted(self._codes)])]
-        own, total, layers = _ROOTS[self._codes[self._node]], roots.sum(0), self._weights.split(change)
+        own, total = _ROOTS[self._codes[self._node]], roots.sum(0)
         factors = np.divide(own * np.count_nonzero(roots, 0), total, out=np.ones_like(own), where=own > 0)
-        for at, start, end in zip(self._matrices, self._ends, self._ends[1:], strict=False):
-            layers[at].flatten(1).mul_(torch.from_numpy(factors[start:end, None]))
-        return change
+        return dict(zip(self._matrices, np.split(factors, self._ends[1:-1]), strict=True))
 
     def state_dict(self) -> dict[str, Any]:
         return {"codes": self._codes}

@@ -13,8 +13,8 @@ from torch import Tensor
 from decentralized import usercode
 from decentralized.algorithms.flat import Segment, as_tensor
 from decentralized.algorithms.parts import Context, View
+from decentralized.algorithms.selection import count, drawn, largest, round_seed
 from decentralized.algorithms.sharing.base import Payload, Share, Sharing
-from decentralized.algorithms.sharing.selection import count, drawn, largest, round_seed
 from decentralized.codecs.indices import decode_indices, encode_indices
 from decentralized.codecs.values import (
     Precision,
@@ -87,7 +87,7 @@ class TopK(Sharing):
     def __init__(self, settings: Settings, context: Context, x: Tensor) -> None:
         super().__init__(settings, context, x)
         self.transform = _build_transform(settings, context.segments, len(x))
-        self.accumulator = torch.zeros(self.transform.length) if settings.accumulation else None
+        self.accumulator = x.new_zeros(self.transform.length) if settings.accumulation else None
         self._scored: Tensor | None = None  # T(y − x), while it waits to be accumulated
 
     @property
@@ -186,7 +186,7 @@ class Wavelet(Transform):
 
         self._pywt, self._wavelet, self._length = pywt, pywt.Wavelet(wavelet), length
         self._level = min(level, pywt.dwt_max_level(length, self._wavelet))
-        sizes = [len(band) for band in self._bands(torch.zeros(length))]
+        sizes = [len(band) for band in self._bands(torch.zeros(length, device="cpu"))]
         names = ["approximation", *(f"detail {level}" for level in range(self._level, 0, -1))]
         super().__init__([Segment(name, (size,)) for name, size in zip(names, sizes, strict=True)])
         self._cuts = np.cumsum(sizes)[:-1]
@@ -223,7 +223,7 @@ class Scoring(Transform):
     def __init__(self, segments: list[Segment], function: Function) -> None:
         super().__init__(segments)
         self._function = function
-        if self.score(torch.ones(self.length)).shape != (self.length,):
+        if self.score(torch.ones(self.length, device="cpu")).shape != (self.length,):
             raise InputError(
                 "sharing.transform: changes the vector's length, so it needs sharing.inverse too"
             )
@@ -252,7 +252,7 @@ class Invertible(Transform):
 
 
 def _vector(result: Tensor) -> Tensor:
-    return torch.as_tensor(result, dtype=torch.float32).reshape(-1).contiguous()
+    return torch.as_tensor(result, dtype=torch.float32, device="cpu").reshape(-1).contiguous()
 
 
 def _build_transform(settings: TopK.Settings, segments: list[Segment], length: int) -> Transform:

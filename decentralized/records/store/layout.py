@@ -35,9 +35,10 @@ def in_order(entries: Iterable[TensorHeader]) -> list[TensorHeader]:
     return sorted(entries, key=lambda entry: (_RANKS[entry.dtype], entry.name))
 
 
-def header(entries: Iterable[TensorHeader]) -> bytes:
+def header(entries: Iterable[TensorHeader], metadata: dict[str, str] | None = None) -> bytes:
     """All that comes before the values."""
-    table, end = {}, 0
+    table: dict[str, object] = {"__metadata__": metadata} if metadata else {}
+    end = 0
     for entry in in_order(entries):
         table[entry.name] = {
             "dtype": entry.dtype,

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from decentralized.algorithms.flat import raw_bytes
+from decentralized.algorithms.flat import raw_pieces
 from decentralized.errors import InputError
 from decentralized.records.store.layout import TensorHeader, header, in_order
 
@@ -25,12 +25,13 @@ def entries_of(state: Mapping[str, Tensor]) -> list[TensorHeader]:
     return in_order(TensorHeader(name, _DTYPES[t.dtype], tuple(t.shape)) for name, t in state.items())
 
 
-def canonical(state: Mapping[str, Tensor]) -> Iterator[bytes | memoryview]:
+def canonical(
+    state: Mapping[str, Tensor], metadata: dict[str, str] | None = None
+) -> Iterator[bytes | memoryview]:
+    """A safetensors file, a bucket at a time. One of the store has no `metadata`."""
     entries = entries_of(state)
-    yield header(entries)
-    for entry in entries:
-        if entry.size:
-            yield raw_bytes(state[entry.name])
+    yield header(entries, metadata)
+    yield from raw_pieces(state[entry.name] for entry in entries)
 
 
 def tensors_of(content: bytearray, entries: Sequence[TensorHeader]) -> dict[str, Tensor] | None:

@@ -43,9 +43,9 @@ class Tokens:
         return len(self._ids)
 
     def batch(self, rows: np.ndarray) -> Batch:
-        lengths = torch.tensor([len(self._ids[row]) for row in rows])
-        mask = torch.arange(int(lengths.max())) < lengths[:, None]
-        ids = torch.full(mask.shape, self._padding)
+        lengths = torch.tensor([len(self._ids[row]) for row in rows], device="cpu")
+        mask = torch.arange(int(lengths.max()), device="cpu") < lengths[:, None]
+        ids = torch.full(mask.shape, self._padding, device="cpu")
         ids[mask] = torch.from_numpy(np.concatenate([self._ids[row] for row in rows])).long()
         labels = None if self._labels is None else self._labels[rows].to(self._device)
         return Batch(ids.to(self._device), mask.long().to(self._device), labels)

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from decentralized.algorithms.sharing.selection import count, drawn, largest
+from decentralized.algorithms.selection import count, drawn, largest
 
 
 def by_sorting(scores, k):

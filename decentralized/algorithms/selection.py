@@ -12,47 +12,61 @@ def count(alpha: float, length: int) -> int:
     return min(length, max(1, round(alpha * length)))
 
 
-def largest(scores: np.ndarray, k: int) -> np.ndarray:
-    """The sorted indices of the k largest |scores|, exactly, with ties going to the lower index."""
+def largest(scores: np.ndarray, k: int, *, zeros: bool = True) -> np.ndarray:
+    """The sorted indices of the k largest |scores|, exactly, with ties going to the lower index.
+
+    Without `zeros`, it may leave out those that are zero.
+    """
     scores = floats(scores)
-    indices, magnitudes = _candidates(scores, k) or (np.arange(len(scores)), np.abs(scores))
+    indices, magnitudes = _candidates(scores, k, zeros) or (np.arange(len(scores)), np.abs(scores))
+    if len(indices) <= k:
+        return indices
     cut = np.partition(magnitudes, len(magnitudes) - k)[-k]
     return indices[: _keep_largest(indices, magnitudes, cut, k)]
 
 
-def _candidates(scores: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray] | None:
-    """A few more than the k largest, by a threshold that a sample suggests; None if that fails.
-
-    Partitioning these is ten times faster than partitioning everything.
-    """
-    stride = len(scores) // _SAMPLE
+def sampled_threshold(length: int, k: int) -> tuple[int, int] | None:
+    """A stride and a rank: a few more than k scores lie over that one of the sample. None if too few do."""
+    stride = length // _SAMPLE
     if stride < 4:
         return None
     stride = min(stride, 256) | 1
     while stride % 3 == 0 or stride % 5 == 0 or stride % 7 == 0:  # or it may follow one column of a layer
         stride += 2
-    sample = np.abs(scores[::stride])
     expected = k / stride
     rank = int(expected + 4 * expected**0.5) + 2
-    if rank >= len(sample):
+    return (stride, rank) if rank < length // stride else None
+
+
+def _candidates(scores: np.ndarray, k: int, zeros: bool) -> tuple[np.ndarray, np.ndarray] | None:
+    """A few more than the k largest, by a threshold that a sample suggests; None if that fails.
+
+    Partitioning these is ten times faster than partitioning everything.
+    """
+    if not (sampled := sampled_threshold(len(scores), k)):
         return None
+    stride, rank = sampled
+    sample = np.abs(scores[::stride])
     sample.partition(len(sample) - rank)
     room = 2 * (rank + 8) * stride
     indices, magnitudes = np.empty(room, np.int64), np.empty(room, np.float32)
     found = _find_over(scores, sample[-rank], indices, magnitudes)
-    return (indices[:found], magnitudes[:found]) if found >= k else None
+    is_all = (
+        found >= 0 and not sample[-rank]
+    )  # that are not zero, as when few rows of an embedding have moved
+    return (indices[:found], magnitudes[:found]) if found >= k or (is_all and not zeros) else None
 
 
 @compiled()
 def _find_over(scores: Floats, threshold: float, indices: IntsOut, magnitudes: FloatsOut) -> int:
-    """Returns how many |scores| are over the threshold, or 0 if there is no room for them.
+    """Returns how many |scores| are over the threshold, or −1 if there is no room for them.
 
     It compares 64 at once, into the bits of one word, because a branch for each would be mispredicted.
     """
     found = 0
     for start in range(0, len(scores), 64):
         if found + 64 > len(indices):
-            return 0
+            return -1
         block, over = scores[start : start + 64], 0
         for i in range(len(block)):
             over |= (abs(block[i]) > threshold) << i
