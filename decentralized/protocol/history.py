@@ -101,6 +101,7 @@ class History:
         self.chains: dict[Life, Chain] = {}
         self.worth = 0
         self.latest: dict[int, Entry] = {}  # of each node
+        self._name = b""  # a hash of the counts, until they change
 
     def count(self, life: Life) -> int:
         return self.chains[life].count if life in self.chains else 0
@@ -114,6 +115,7 @@ class History:
             raise WireError(f"an update of node {entry.origin} that goes back to an earlier round")
         chain.count, self.worth = entry.number, self.worth + entry.worth
         chain.log.append(entry)
+        self._name = b""
         self._note(entry)
         return True
 
@@ -133,9 +135,10 @@ class History:
     def rank(self) -> list[Any]:
         """Of two histories that cannot be merged, the higher stays. Setting weights beats all training."""
         generation, digest, _ = self.base
-        counts = sorted((*life, chain.count) for life, chain in self.chains.items())
-        name = hashlib.sha256(msgpack.packb([digest, counts])).digest()[:8]
-        return [generation, digest if generation else b"", min(self.worth, 2**63 - 1), name]
+        if not self._name:
+            counts = sorted((*life, chain.count) for life, chain in self.chains.items())
+            self._name = hashlib.sha256(msgpack.packb([digest, counts])).digest()[:8]
+        return [generation, digest if generation else b"", min(self.worth, 2**63 - 1), self._name]
 
     def state(self, until: float | None = None) -> list[Any]:
         """All of it. Or that of the model as it stands, with just its missing updates `until` a round."""

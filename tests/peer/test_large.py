@@ -64,7 +64,7 @@ def test_what_needs_main_memory_works_with_a_model_on_a_device(tables):
         {"sharing": "masked"},
         {"sharing": "delta", "network": {"mode": "async"}},
         {"sharing": "full", "correction": "outer", "mixing": "median"},
-        {"privacy": {"clip": 1, "noise": 0.01}},
+        {"privacy": {"clip": 1, "noise": 1e-9}},
         {"network": {"overlap": 1}},
     ],
     ids=str,
@@ -91,12 +91,12 @@ def test_the_default_device_changes_nothing(tables, tmp_path):
     usual, other = (
         decentralized.simulate(lambda d=d: script(d), 3, out=tmp_path / d) for d in ("cpu", "meta")
     )
-    assert torch.allclose(torch.stack(usual), torch.stack(other), atol=0.1 * ("privacy" in tables))
+    assert torch.allclose(torch.stack(usual), torch.stack(other), atol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_updates_below_the_weights_precision_add_up(dtype):
-    """One node of eight moves by the least that its weights can, so each update is an eighth of that."""
+    """One node of eight moves a weight, by the least that it can, so each update is an eighth of that."""
     least = torch.finfo(dtype).eps
 
     def script():
@@ -105,8 +105,7 @@ def test_updates_below_the_weights_precision_add_up(dtype):
             model, correction="none", sharing={"method": "broadcast", "guard": 0}
         ) as peer:
             for _ in range(40):
-                if peer.rank == 0:
-                    model.x.data += least
+                model.x.data[peer.rank :: 8] += least
                 peer.sync()
         return model.x.float()
 

@@ -1,3 +1,4 @@
+import io
 import random
 from itertools import accumulate
 
@@ -31,21 +32,30 @@ def next_piece(wires, limit=None):
     return wires.run({0: wires[0].transfer.next_piece(limit)})[0]
 
 
-@given(faults, st.sampled_from([BLOB, MODEL]), sizes, sizes)
-def test_things_come_whole_from_two_sources_and_no_byte_is_asked_for_twice(faults, kind, first, second):
+@given(faults, sizes, sizes)
+def test_things_come_whole_from_two_sources_and_no_byte_is_asked_for_twice(faults, first, second):
     wires, draw = Wires(nx.star_graph(2), **faults).meet(), random.Random(0).randbytes
     things, got, open_ = {1: draw(first), 2: draw(second)}, {1: [], 2: []}, {1, 2}
     requests = serve(wires, things)
     for source, thing in things.items():
-        wires[0].transfer.fetch(source, kind, str(source), len(thing))
+        wires[0].transfer.fetch(source, BLOB, str(source), len(thing))
     while open_:
         piece = next_piece(wires)
         got[piece.source].append(piece.data)
         open_ -= {piece.source} if piece.last else set()
     for source, pieces in got.items():
-        assert b"".join(pieces) == things[source] and (kind == BLOB or len(pieces) == 1)
+        assert b"".join(pieces) == things[source]
         starts = [wanted.start for wanted in requests if wanted.name == str(source)]
         assert starts == [0, *accumulate(map(len, pieces[:-1]))]
+
+
+@given(faults, sizes)
+def test_a_model_goes_from_file_to_file_and_the_peer_is_asked_once(faults, size):
+    wires, thing, asked = Wires(nx.path_graph(2), **faults).meet(), random.Random(0).randbytes(size), []
+    (lent := io.BytesIO()).write(thing)
+    wires.act = lambda node, wanted: (asked.append(wanted), wires[node].transfer.lend(wanted, lent))
+    wires[0].transfer.fetch(1, MODEL, "", 2 * size, file := io.BytesIO())
+    assert next_piece(wires).last and file.getvalue() == thing and len(asked) == 1 and lent.closed
 
 
 @pytest.mark.parametrize("how", ["lacks it", "has another size", "dies", "restarts", "is silent"])

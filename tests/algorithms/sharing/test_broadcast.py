@@ -1,4 +1,4 @@
-"""The default method's maths, in compiled loops, in torch on the CPU, and on a stand-in for an accelerator."""
+"""The default method's maths, in compiled loops, in torch on the CPU, and on a stand-in for a GPU."""
 
 from contextlib import nullcontext
 
