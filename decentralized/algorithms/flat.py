@@ -58,6 +58,10 @@ class Flat:
     def vector(self) -> Tensor:
         return torch.empty(len(self), dtype=torch.float32, device="cpu")
 
+    @cached_property
+    def array(self) -> np.ndarray:
+        return self.vector.numpy()
+
     @property
     def is_aliased(self) -> bool:
         """`model.to(...)` can move a tensor out of the vector at any time."""

@@ -1,53 +1,50 @@
 """A few of a model's weights, which tell cheaply how far all of them have moved."""
 
 import math
+from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from decentralized.algorithms.flat import Flat
+from decentralized.compiled import Floats, FloatsOut, Ints, compiled, floats
 
-_RUN, _RUNS = 16, 32  # weights side by side, as in a line of the cache, and such runs in each tensor
+_RUN, _RUNS = 16, 16  # weights side by side, as in a line of the cache, and such runs in each tensor
 
 
 class Sketcher:
-    """Two sketches lie about as far apart as their vectors. Of a small tensor, a sketch has all weights."""
+    """It samples each tensor alike, and takes a small one whole."""
 
     def __init__(self, weights: Flat) -> None:
         self._weights, draw = weights, np.random.default_rng(0)
         self._places = [_places(tensor.numel(), draw) for tensor in weights.tensors]
-        pairs = list(zip(weights.tensors, self._places, strict=True))
-        starts = np.cumsum([0, *(tensor.numel() for tensor in weights.tensors)])
-        self._indices = np.concatenate(
-            [start + places for start, places in zip(starts, self._places, strict=False)]
-        )
-        self._scales = np.concatenate(
-            [np.full(len(at), t.numel() / (len(at) or 1), np.float32) for t, at in pairs]
-        )
+        starts = accumulate((tensor.numel() for tensor in weights.tensors), initial=0)
+        self._indices = np.concatenate([start + at for start, at in zip(starts, self._places, strict=False)])
+        scales = [t.numel() / (len(at) or 1) for t, at in zip(weights.tensors, self._places, strict=True)]
+        self._scales = np.repeat(np.array(scales, np.float32), list(map(len, self._places)))
+        self._seen: np.ndarray | Tensor = np.zeros_like(self._scales)
         self._on_device: dict[tuple[int, torch.device], Tensor] = {}
 
-    def take(self, vector: Tensor | None = None) -> np.ndarray | Tensor:
-        """Of the weights, or of a flat vector. It stays on their device."""
-        if vector is None and not self._weights.is_aliased:
-            home = self._weights.tensors[0].device
-            samples = (
-                t.detach().take(self._kept(at, t.device)) for at, t in enumerate(self._weights.tensors)
-            )
-            return torch.cat([sample.to(home, torch.float32) for sample in samples])
-        vector = self._weights.vector if vector is None else vector
-        return vector.numpy().take(self._indices) if vector.is_cpu else vector[self._kept(-1, vector.device)]
+    def look(self) -> float:
+        """How far the weights have moved since the last look. Infinite if they are not finite."""
+        if isinstance(self._seen, np.ndarray) and self._weights.is_aliased:
+            return _root(_compare(self._weights.array, self._indices, self._scales, self._seen))
+        home, tensors = self._weights.tensors[0].device, enumerate(self._weights.tensors)
+        samples = (tensor.detach().take(self._kept(at, tensor.device)) for at, tensor in tensors)
+        before, self._seen = self._seen, torch.cat([sample.to(home, torch.float32) for sample in samples])
+        return self._length(
+            self._seen - (before if isinstance(before, Tensor) else torch.from_numpy(before)).to(home)
+        )
 
-    def distance(self, one: np.ndarray | Tensor, other: np.ndarray | Tensor | int = 0) -> float:
-        """Infinite if either is not finite."""
-        if isinstance(one, Tensor):
-            gap = one - torch.as_tensor(other, device=one.device) if not isinstance(other, int) else one
-            squares = float(gap.dot(gap * self._kept(-2, one.device)))
-        else:
-            with np.errstate(all="ignore"):
-                difference = one - (other.cpu().numpy() if isinstance(other, Tensor) else other)
-                squares = float(np.vdot(difference, difference * self._scales))
-        return math.sqrt(squares) if squares < math.inf else math.inf
+    def norm(self, vector: Tensor) -> float:
+        """Of a flat vector, on any device."""
+        if vector.is_cpu:
+            return _root(_compare(floats(vector), self._indices, self._scales, np.zeros_like(self._scales)))
+        return self._length(vector[self._kept(-1, vector.device)])
+
+    def _length(self, sketch: Tensor) -> float:
+        return _root(float(sketch.dot(sketch * self._kept(-2, sketch.device))))
 
     def _kept(self, which: int, device: torch.device) -> Tensor:
         """A tensor's places, or with −2 and −1 the scales and all indices."""
@@ -63,3 +60,19 @@ def _places(length: int, draw: np.random.Generator) -> np.ndarray:
     stretch = length // _RUNS
     firsts = np.arange(_RUNS) * stretch + draw.integers(stretch - _RUN + 1, size=_RUNS)
     return (firsts[:, None] + np.arange(_RUN)).ravel()
+
+
+def _root(squares: float) -> float:
+    return math.sqrt(squares) if squares < math.inf else math.inf
+
+
+@compiled()
+def _compare(vector: Floats, indices: Ints, scales: Floats, seen: FloatsOut) -> float:
+    """Returns the squared distance from `seen`, which it brings up to date."""
+    assert len(indices) == len(scales) == len(seen)
+    total = 0.0
+    for i in range(len(seen)):
+        value = vector[np.uint64(indices[i])]
+        total += scales[i] * np.float64(value - seen[i]) ** 2
+        seen[i] = value
+    return total

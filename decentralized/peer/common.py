@@ -41,6 +41,7 @@ class CommonExchange(UpdateExchange):
             self._common.digests("frozen")[0].hex(),
         )
         self._make_room()
+        self._rounds.routes.on_tree = self._is_on_one_machine()
         self._rounds.start(history, self.late)
 
     def act(self, action: Request) -> None:
@@ -153,6 +154,11 @@ class CommonExchange(UpdateExchange):
         with nullcontext() if self._is_open else self._vectors.carrying():
             yield
         self._x = None
+
+    def _is_on_one_machine(self) -> bool:
+        """Then no link is slow, and the CPU that each packet takes counts for more than any link's load."""
+        config, network = self.connection.config, self.connection.settings
+        return config.host.is_whole and network.lockstep and not (network.emulated or network.overlap)
 
     def _replaced(self) -> None:
         self._common.changed()

@@ -22,6 +22,8 @@ from decentralized.transport.transport import SocketDriver, Transport
 class Host(Protocol):
     """What a node runs on: a process with sockets, or a thread of a simulation."""
 
+    is_whole: bool  # all nodes of the network run here
+
     def now(self) -> float:
         """Seconds since the run began."""
 
@@ -63,6 +65,7 @@ class SocketHost:
     keys: Keyring | None  # None is plain text
     ended: Callable[[int], bool]
     started_at: float  # of the run, on the wall clock
+    is_whole: bool = False
 
     def __post_init__(self) -> None:
         self._zero = time.perf_counter() - (time.time() - self.started_at)

@@ -38,7 +38,7 @@ class Steps:
         self._detoured = False
         self._rates: list[tuple[dict[str, Any], Any]] = []  # each group's own, during a step at another pace
         self._undo: list[Callable[[], object]] = []
-        self._seen: Any = None  # a sketch of the weights, unless nobody needs to know
+        self._watches = False  # nobody may need to know how the weights move
         self._shift = 0.0  # about its norm
         self._gap: float | None = 0.0  # ‖y − x‖, if that is known
         self._motion = [0.0, 0.0]  # in the last round, and in this one
@@ -57,39 +57,40 @@ class Steps:
         shift = self._correction.shift
         if self._edits:
             self._edits.take()
-        is_needed = shift is not None or self._sharing.guarded or self._correction.settings.part.steers
-        self._shift = 0.0 if shift is None else self._sketcher.distance(self._sketcher.take(shift))
-        self._seen, self._gap = self._sketcher.take() if is_needed else None, None if self.taken else 0.0
+        self._watches = shift is not None or self._sharing.guarded or self._correction.settings.part.steers
+        self._shift = 0.0 if shift is None else self._sketcher.norm(shift)
+        self._gap = None if self.taken else 0.0
+        if self._watches:
+            self._sketcher.look()
 
     def look(self, *, exactly: bool = False) -> None:
         """Between steps. A load sets the weights, and another optimizer trains them.
 
         Any other change sets them if it is large, unless it keeps coming or there is no optimizer to follow.
         """
-        if (before := self._seen) is None:
+        if not self._watches:
             return
-        self._seen, edit = self._sketcher.take(), self._edits and self._edits.take()
-        if not (jump := self._sketcher.distance(self._seen, before)) and (exactly or edit):
-            jump = self._unseen()
+        edit = self._edits and self._edits.take()
+        if not (jump := self._sketcher.look() or ((exactly or edit) and self._unseen())):
+            return
         is_large = (
             bool(self._undo)
             and not self._sharing.context.protected
             and jump > (0 if exactly else _JUMP * max(self._motion))
         )
-        if self._edits and 0 < jump < math.inf and (edit == "loaded" or (is_large and not edit)):
+        if self._edits and jump < math.inf and (edit == "loaded" or (is_large and not edit)):
             self._motion[1] += jump * any(self._jumped)
             self._jumped[1], self.moved, self._detoured = True, False, False
             self._exchange.replace()
             self.begin_round()
         else:
             self._motion[1] += jump
-            self.moved |= bool(jump)
-            self._gap = None if jump else self._gap
+            self.moved, self._gap = True, None
 
     def end_round(self) -> bool:
         """Returns whether the steps have moved the model. If so, all of the shift has been applied."""
         self.pass_time(least=not self._undo)
-        moved = self.moved or self._seen is None or bool(self._exchange.distance())
+        moved = self.moved or not self._watches or bool(self._exchange.distance())
         if moved and self.taken < self._per_round:
             self._add_shift(1 - self.taken / self._per_round)
         if self._detoured and (detour := self._sharing.detour):
@@ -154,10 +155,9 @@ class Steps:
 
     def _steer(self) -> None:
         """After a step. One that has moved nothing is followed by nothing."""
-        if (before := self._seen) is None:
+        if not self._watches:
             return
-        self._seen = self._sketcher.take()
-        if motion := self._sketcher.distance(self._seen, before):
+        if motion := self._sketcher.look():
             self._gap = None
         elif not (motion := self._unseen()):
             return
@@ -167,7 +167,8 @@ class Steps:
         if not self._detoured and (detour := self._sharing.detour):
             self._detoured = True
             self._weights.add(*detour)
-        self._seen, self.moved = self._sketcher.take(), True
+        self._sketcher.look()
+        self.moved = True
         self._gap = None if self._gap is None else self._exchange.distance()
 
     def _unseen(self) -> float:

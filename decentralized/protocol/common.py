@@ -172,9 +172,9 @@ class CommonRounds:
         if not (self.is_started and self._membership.running) or self._links.leaving:
             return math.inf
         self.routes.relay()
-        self.relay.tick(self._rerouted, self.routes[self._links.node].digest)
+        held_until = self.relay.tick(self._rerouted, self.routes[self._links.node].digest, self._is_due)
         self._rerouted = False
-        return self._fetch()
+        return min(held_until, self._fetch())
 
     def ask_again(self) -> None:
         """A model that came was of no use. The neighbours that are still ahead will offer theirs anew."""
@@ -194,18 +194,22 @@ class CommonRounds:
         if until >= 0:
             self._links.actions.append(Backlog(until))
 
+    def _is_due(self, round: int, origins: set[int]) -> bool:
+        node, routes = self._links.node, self.routes
+        late = [n for n in origins if self._round_of(n) < round and (n == node or n in routes.via)]
+        excused = self._excused | self.meeting(round) if late else set()
+        return any(n not in excused and not self.has_finished(n) for n in late)
+
     def _missing(self, round: int) -> Iterator[int]:
         links, settings, waiting = self._links, self._links.settings, self.meeting(round)
-        for node in self.training():
-            if node in self._excused or node in waiting:
-                continue
+        for node in self.routes.via:
             if settings.mode == "sync":
                 due = self._round_of(node) < round
             else:  # on a slow link news keeps coming, ever older, so a node waits for its own to arrive too
                 most = settings.staleness * self._nodes.size
                 clogged = node in links.neighbours and links[node].outbound.in_flight() > most
                 due = clogged or round - self._heard_in.setdefault(node, round) > settings.staleness
-            if due:
+            if due and not (node in self._excused or node in waiting or self.has_finished(node)):
                 yield node
 
     def _cut_off_until(self) -> float:

@@ -6,9 +6,13 @@ all neighbours: what has reached one living node reaches all.
 
 A neighbour that cannot fill a gap says so, with the rank of its history. The lower of the two then fetches
 the other's model.
+
+On a tree, a node can hold updates back until it has the round's last one for a neighbour. Then each link
+carries one message a round each way, which saves much CPU where all nodes share a machine.
 """
 
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any
@@ -25,6 +29,7 @@ from decentralized.protocol.streams import CHUNK
 from decentralized.topology import Schedule
 
 _MOST_IN_A_MESSAGE = 256
+_LONGEST_HOLD = 1.0  # seconds. While routes change, nodes could hold updates for each other.
 _MOST_LIVES = 4096  # of each node, on average
 
 
@@ -35,6 +40,8 @@ class _Follower:
     origins: set[int]
     counts: dict[Life, int]  # what it has, or has been sent
     gaps: set[Life] = field(default_factory=set)
+    held: set[Life] = field(default_factory=set)  # those with updates that it has yet to be sent
+    held_since: float = math.inf
     told: Any = None  # the rank that it has last been told
 
 
@@ -57,6 +64,7 @@ class Relay:
         self._news = set(history.chains)
         for follower in self._followers.values():
             follower.gaps.clear()
+            follower.held.clear()
 
     def follow_anew(self) -> None:
         self._followed.clear()
@@ -80,9 +88,13 @@ class Relay:
             self._news.add(entry[:2])
         return added
 
-    def tick(self, rerouted: bool, digest: bytes) -> None:
-        """`digest` ranks histories that are alike in all else. With one, every neighbour is told the rank."""
-        links, listeners = self._links, self._routes.listeners()
+    def tick(self, rerouted: bool, digest: bytes, is_due: Callable[[int, set[int]], bool]) -> float:
+        """`digest` ranks histories that are alike in all else. With one, every neighbour is told the rank.
+
+        `is_due` says whether an update of a round is still to come from any of some origins. Returns when
+        updates that are held must go.
+        """
+        links, listeners, wake_at = self._links, self._routes.listeners(), math.inf
         self._followed = {n: followed for n, followed in self._followed.items() if n in listeners}
         for neighbour in listeners:
             is_new = self._followed.get(neighbour, [None])[0] != links[neighbour].session
@@ -90,11 +102,18 @@ class Relay:
                 self._follow(neighbour)
             if follower := self._followers.get(neighbour):
                 if follower.base[:2] == self.history.base[:2]:
-                    self._serve(neighbour, follower, self.history.chains if is_new else self._news)
+                    lives = self.history.chains if is_new else self._news
+                    follower.held.update(life for life in lives if life[0] in follower.origins)
+                    if follower.held and (until := self._hold(follower, is_due)) <= links.now:
+                        self._serve(neighbour, follower, follower.held)
+                        follower.held, follower.held_since = set(), math.inf
+                    elif follower.held:
+                        wake_at = min(wake_at, until)
                 differs = digest and self._routes[neighbour].digest not in (b"", digest)
                 if differs or follower.gaps or follower.base[:2] != self.history.base[:2]:
                     self._offer(neighbour, follower, [*self.history.rank(), digest])
         self._news.clear()
+        return wake_at
 
     def hear_follow(self, neighbour: int, message: Message) -> None:
         match unpack(message.parts["news"]):
@@ -146,10 +165,17 @@ class Relay:
             news = msgpack.packb([history.base, self.life[1], origins, counts])
             self._links.send([neighbour], Message("follow", {}, {"news": news}))
 
+    def _hold(self, follower: _Follower, is_due: Callable[[int, set[int]], bool]) -> float:
+        follower.held_since = min(follower.held_since, self._links.now)
+        latest = self.history.latest
+        round = min((latest[node].round for node, _ in follower.held if node in latest), default=0)
+        waits = self._routes.on_tree and is_due(round, follower.origins - {follower.life[0]})
+        return follower.held_since + _LONGEST_HOLD if waits else -math.inf
+
     def _serve(self, neighbour: int, follower: _Follower, lives: Iterable[Life]) -> None:
         batch: list[Entry] = []
         for life in sorted(lives):
-            if life[0] in follower.origins and life != follower.life:
+            if life != follower.life:
                 entries = self.history.chains[life].since(follower.counts.get(life, 0))
                 (follower.gaps.add if entries is None else follower.gaps.discard)(life)
                 batch += entries or ()

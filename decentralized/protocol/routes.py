@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import msgpack
@@ -34,6 +34,7 @@ class Routes:
         self.via: dict[int, int] = {}  # the neighbour on a shortest path to each node that can be reached
         self.stalled: set[int] = set()  # neighbours that are connected, and pass nothing on
         self.forgers: set[int] = set()  # and those that have passed on a forged update
+        self.on_tree = False  # all nodes use just the links of one spanning tree, in place of shortest paths
         self.awaits_until = -math.inf  # a lost neighbour may yet come back
         self._links, self._membership, self._schedule = links, membership, schedule
         self._statuses: dict[int, Status] = {}
@@ -116,19 +117,20 @@ class Routes:
             self._untold[neighbour].add(node)
 
     def _search(self) -> None:
-        """Breadth first. Of equally short ways, each node gets another, which spreads the load."""
+        """Of equally short ways, each node gets another, which spreads the load."""
         start = self._links.node
-        ways: dict[int, set[int]] = {start: set()}
-        frontier = [start]
-        while frontier:
-            found: dict[int, set[int]] = {}
-            for node in frontier:
-                for other in self._schedule.neighbours(node):
-                    if other not in ways and other not in self[node].down and node not in self[other].down:
-                        found.setdefault(other, set()).update(ways[node] or [other])
-            ways |= found
-            frontier = list(found)
+        ways = _first_hops(start, self._usable)
+        if self.on_tree:
+            tree = _spanning_tree(min(ways), self._usable)
+            ways = _first_hops(start, tree.__getitem__)
         self.via = {node: sorted(first)[node % len(first)] for node, first in ways.items() if first}
+
+    def _usable(self, node: int) -> Sequence[int]:
+        neighbours, statuses = self._schedule.neighbours(node), self._statuses
+        if not statuses:
+            return neighbours
+        down = statuses.get(node, _CALM).down
+        return [n for n in neighbours if n not in down and node not in statuses.get(n, _CALM).down]
 
     def _read(self, entry: Any) -> tuple[int, Status]:
         match entry:
@@ -148,3 +150,29 @@ class Routes:
 
 
 _CALM = Status()
+
+
+def _first_hops(start: int, neighbours: Callable[[int], Sequence[int]]) -> dict[int, set[int]]:
+    """Breadth first: for each node that can be reached, the first hops of the shortest ways there."""
+    ways: dict[int, set[int]] = {start: set()}
+    frontier = [start]
+    while frontier:
+        found: dict[int, set[int]] = {}
+        for node in frontier:
+            for other in neighbours(node):
+                if other not in ways:
+                    found.setdefault(other, set()).update(ways[node] or [other])
+        ways |= found
+        frontier = list(found)
+    return ways
+
+
+def _spanning_tree(root: int, neighbours: Callable[[int], Sequence[int]]) -> dict[int, list[int]]:
+    tree, order = {root: list[int]()}, [root]
+    for node in order:
+        for other in neighbours(node):
+            if other not in tree:
+                tree[node].append(other)
+                tree[other] = [node]
+                order.append(other)
+    return tree

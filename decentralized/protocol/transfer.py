@@ -58,6 +58,10 @@ class Transfer:
         self._too_early: deque[Wanted] = deque(maxlen=max(256, 2 * len(links.neighbours)))
         self._given: dict[tuple[int, str], tuple[int, tuple[int, int]]] = {}  # in which round and session
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._downloads or self._loans)
+
     def fetch(self, source: int, kind: str, name: str, size: int, file: IO[bytes] | None = None) -> None:
         """Start a download. Take its pieces from `next_piece`. Into a `file`, only the last comes, empty."""
         download = _Download((kind, name), size, self._links[source].session, file)

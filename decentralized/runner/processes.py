@@ -67,6 +67,7 @@ class Processes:
         host = SocketHost(
             node, schedule, seed, site.addresses, site.keyrings[node], progress.ended, self._started_at
         )
+        host.is_whole = not schedule.is_open and len(site.nodes) == schedule.size
         config = NodeConfig(node, schedule, seed, folder, progress, host, site.enrolment(node))
         arguments = (self._job, config, self._lifeline, self._inherited)
         process = self._context.Process(target=_live, args=arguments, name=f"node-{node}")

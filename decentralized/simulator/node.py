@@ -64,6 +64,8 @@ class World:
 class SimulatedNode:
     """Steps only move its own clock ahead. Without overlap, it reads packets only while it waits."""
 
+    is_whole = True
+
     def __init__(self, world: World, node: int, stream: int, thread: Thread) -> None:
         self.node, self.stream, self.thread = node, stream, thread
         self.is_open = self.killed = False

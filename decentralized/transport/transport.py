@@ -10,7 +10,7 @@ from decentralized.codecs.entropy import Buffer
 from decentralized.protocol.actions import Contact
 from decentralized.protocol.machine import StateMachine
 
-_SHORTEST_NAP, _NAP = 0.002, 0.05  # seconds
+_SHORTEST_NAP, _BUSY_NAP, _LONGEST_NAP = 0.002, 0.02, 0.25  # seconds
 _MOST_AT_ONCE = 1024  # packets, so that a flood cannot keep a node from its round
 
 
@@ -111,12 +111,9 @@ class SocketDriver:
             self._transport.close()
 
     def _attend(self, transport: Transport, machine: StateMachine, lock: Any) -> None:
-        """With overlap it looks more often, the shorter the rounds are."""
-        overlaps, guarded_at = machine.links.settings.overlap, -math.inf
-        while not self._closed.wait(
-            nap := min(max(self._away / 16, _SHORTEST_NAP), _NAP) if overlaps else _NAP
-        ):
-            if (now := self._now()) >= guarded_at + _NAP:
+        guarded_at = -math.inf
+        while not self._closed.wait(nap := self._nap(machine)):
+            if (now := self._now()) >= guarded_at + _LONGEST_NAP / 2:
                 transport.guard()
                 guarded_at = now
             if now - self._driven_at > nap and lock.acquire(blocking=False):
@@ -127,6 +124,12 @@ class SocketDriver:
                     self._error = error
                 finally:
                     lock.release()
+
+    def _nap(self, machine: StateMachine) -> float:
+        """Each look costs the steps a little. With overlap, it looks more often the shorter they are."""
+        if machine.links.settings.overlap:
+            return min(max(self._away / 16, _SHORTEST_NAP), _BUSY_NAP)
+        return _BUSY_NAP if machine.transfer.is_busy else _LONGEST_NAP
 
     def _catch_up(self, machine: StateMachine) -> None:
         for _ in range(_MOST_AT_ONCE):  # what has arrived counts before any timeout

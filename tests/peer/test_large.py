@@ -190,10 +190,10 @@ def test_overlap_is_refused_where_nodes_average_with_neighbours():
 
 def test_a_model_is_fetched_and_saved_without_a_copy_in_memory(tmp_path):
     """Python's and NumPy's memory is traced, which holds all that is sent, received or written."""
-    size = 2**24
+    size = 2**22
 
     def script():
-        model = nn.ParameterList([torch.full((2**12, 2**12), float(decentralized.rank()))])
+        model = nn.ParameterList([torch.full((2**11, 2**11), float(decentralized.rank()))])
         optimizer, sharing = torch.optim.SGD(model.parameters(), 1.0), {"method": "broadcast", "alpha": 1e-5}
         late = {"checkpoint": {"every": 10}, "network": {"timeout": 2, "start_timeout": 3}, "rounds": 25}
         with decentralized.join(

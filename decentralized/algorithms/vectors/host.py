@@ -23,13 +23,13 @@ class HostVectors(Vectors):
     def settle(self) -> None:
         if not self.weights.is_aliased:
             return super().settle()
-        _start(self.z.numpy(), self.e.numpy(), self.lead, self.weights.vector.numpy())
+        _start(self.z.numpy(), self.e.numpy(), self.lead, self.weights.array)
 
     def measure(self, shift: Tensor | None, owed: float = 0.0) -> Change:
         if owed or not self.weights.is_aliased:
             return super().measure(shift, owed)
         c = _NONE if shift is None else shift.numpy()
-        return Change(*_measure(self.weights.vector.numpy(), self.z.numpy(), self.e.numpy(), self.lead, c))
+        return Change(*_measure(self.weights.array, self.z.numpy(), self.e.numpy(), self.lead, c))
 
     def accumulate(
         self, beta: float, shift: Tensor | None, owed: float, rows: dict[int, np.ndarray], keep: float
@@ -41,7 +41,7 @@ class HostVectors(Vectors):
             runs = [rows.get(layer, factors) for layer in range(len(ends))]
             lengths = np.diff(ends, prepend=0) // (counts := [len(run) for run in runs])
             ends, factors = lengths.repeat(counts).cumsum(), np.concatenate(runs)
-        y, c = self.weights.vector.numpy(), _NONE if shift is None else shift.numpy()
+        y, c = self.weights.array, _NONE if shift is None else shift.numpy()
         _accumulate(
             y, self.z.numpy(), self.e.numpy(), self.lead, beta, c, keep, ends[-len(factors) :], factors
         )
@@ -72,7 +72,7 @@ class HostVectors(Vectors):
     def _shift_by_start(self, sign: int) -> None:
         if not self.weights.is_aliased:
             return super()._shift_by_start(sign)
-        _add_start(self.z.numpy(), self.e.numpy(), self.lead, sign, self.weights.vector.numpy())
+        _add_start(self.z.numpy(), self.e.numpy(), self.lead, sign, self.weights.array)
 
 
 @compiled()

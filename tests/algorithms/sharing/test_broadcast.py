@@ -156,8 +156,8 @@ def test_sketches_lie_about_as_far_apart_as_the_weights(sizes, alias):
     torch.manual_seed(0)
     weights = Flat([(str(at), torch.zeros(size)) for at, size in enumerate(sizes)], alias=alias)
     sketcher, change = Sketcher(weights), torch.randn(sum(sizes))
-    before = sketcher.take()
+    sketcher.look()
     weights.add(change, 1.0)
-    error = 0.15 if max(sizes) > 512 else 1e-5
-    assert sketcher.distance(sketcher.take(), before) == pytest.approx(float(change.norm()), rel=error)
-    assert sketcher.distance(sketcher.take(change)) == pytest.approx(float(change.norm()), rel=error)
+    error = 0.2 if max(sizes) > 256 else 1e-5
+    assert sketcher.look() == pytest.approx(float(change.norm()), rel=error)
+    assert not sketcher.look() and sketcher.norm(change) == pytest.approx(float(change.norm()), rel=error)
