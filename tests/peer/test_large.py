@@ -194,11 +194,9 @@ def test_a_model_is_fetched_and_saved_without_a_copy_in_memory(tmp_path):
 
     def script():
         model = nn.ParameterList([torch.full((2**11, 2**11), float(decentralized.rank()))])
-        optimizer, sharing = torch.optim.SGD(model.parameters(), 1.0), {"method": "broadcast", "alpha": 1e-5}
+        sharing = {"method": "broadcast", "alpha": 1e-5}
         late = {"checkpoint": {"every": 10}, "network": {"timeout": 2, "start_timeout": 3}, "rounds": 25}
-        with decentralized.join(
-            model, optimizer, local_steps=1, sharing=sharing, auto_sync=False, **late
-        ) as peer:
+        with decentralized.join(model, sharing=sharing, **late) as peer:
             while not peer.done:
                 model[0].data[peer.round] += 1
                 peer.sync()
