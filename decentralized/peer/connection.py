@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
 from types import TracebackType
-from typing import Any, Concatenate, NoReturn, ParamSpec, Self, TypeVar
+from typing import IO, Any, Concatenate, NoReturn, ParamSpec, Self, TypeVar
 
 import msgpack
 
@@ -20,6 +20,7 @@ from decentralized.protocol.machine import StateMachine
 from decentralized.protocol.message import Message
 from decentralized.protocol.settings import NetworkSettings
 from decentralized.records.gathered import read_gathered
+from decentralized.records.spool import Spool
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -92,6 +93,10 @@ class Connection:
             raise KeyboardInterrupt
         there = sorted(self.config.schedule.part(self.config.node))
         raise NodeError(f"the network has not started: only nodes {there[:20]} are there{self.causes()}")
+
+    def spool(self) -> IO[bytes]:
+        folder = self.config.folder
+        return Spool(folder.path if folder else None)
 
     def causes(self) -> str:
         """Of the connections that fail, to end a sentence."""

@@ -3,9 +3,9 @@
 import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import IO, Any
 
-from decentralized.protocol.actions import Backlog, Procedure
+from decentralized.protocol.actions import Backlog, Fetched, Procedure
 from decentralized.protocol.history import Base, Entry, History
 from decentralized.protocol.links import Links
 from decentralized.protocol.meetings import Meetings
@@ -36,11 +36,12 @@ class CommonRounds:
         self.routes, self.relay = routes, Relay(links, routes, schedule, roster)
         self.partners: set[int] = set()  # the nodes whose updates have reached this one
         self.digests = ""
+        self.spool: Callable[[], IO[bytes]]  # must be set before `start`
         settings = links.settings
         self.depth = AHEAD + 2 + (0 if settings.lockstep else 2 * settings.staleness)
         self._links, self._membership, self._transfer, self._meetings = links, membership, transfer, meetings
         self._stream, self._lives, self._nodes = stream, 0, schedule
-        self._asked: tuple[int, tuple[int, int]] | None = None  # for its model, and in which session
+        self._asked: Fetched | None = None  # the neighbour whose model is on its way
         self._early_since: float | None = None  # a neighbour has set its weights in a round that is to come
         self._heard_in: dict[int, int] = {}  # this node's round, when each origin was last heard
         self._excused: set[int] = set()
@@ -171,9 +172,9 @@ class CommonRounds:
         if not (self.is_started and self._membership.running) or self._links.leaving:
             return math.inf
         self.routes.relay()
-        self.relay.tick(self._rerouted, self.routes[self._links.node].digest)
+        held_until = self.relay.tick(self._rerouted, self.routes[self._links.node].digest, self._is_due)
         self._rerouted = False
-        return self._fetch()
+        return min(held_until, self._fetch())
 
     def ask_again(self) -> None:
         """A model that came was of no use. The neighbours that are still ahead will offer theirs anew."""
@@ -193,24 +194,22 @@ class CommonRounds:
         if until >= 0:
             self._links.actions.append(Backlog(until))
 
-    def was_asked(self, neighbour: int) -> bool:
-        """Its answer to a request for its model is here."""
-        if asked := bool(self._asked and self._asked[0] == neighbour):
-            self._asked = None
-        return asked
+    def _is_due(self, round: int, origins: set[int]) -> bool:
+        node, routes = self._links.node, self.routes
+        late = [n for n in origins if self._round_of(n) < round and (n == node or n in routes.via)]
+        excused = self._excused | self.meeting(round) if late else set()
+        return any(n not in excused and not self.has_finished(n) for n in late)
 
     def _missing(self, round: int) -> Iterator[int]:
         links, settings, waiting = self._links, self._links.settings, self.meeting(round)
-        for node in self.training():
-            if node in self._excused or node in waiting:
-                continue
+        for node in self.routes.via:
             if settings.mode == "sync":
                 due = self._round_of(node) < round
             else:  # on a slow link news keeps coming, ever older, so a node waits for its own to arrive too
                 most = settings.staleness * self._nodes.size
                 clogged = node in links.neighbours and links[node].outbound.in_flight() > most
                 due = clogged or round - self._heard_in.setdefault(node, round) > settings.staleness
-            if due:
+            if due and not (node in self._excused or node in waiting or self.has_finished(node)):
                 yield node
 
     def _cut_off_until(self) -> float:
@@ -236,11 +235,15 @@ class CommonRounds:
     def _fetch(self) -> float:
         """Ask the best of the neighbours whose history outranks this one for its model."""
         links, offers, own = self._links, self.relay.offers, self.routes[self._links.node]
-        if self._asked and (
-            not links.alive(self._asked[0]) or links[self._asked[0]].session != self._asked[1]
-        ):
+        if asked := self._asked:
+            if (piece := self._transfer.outcome(asked.neighbour, COMMON)) and piece.data is not None:
+                links.actions.append(asked)
+            elif piece or (not links.alive(asked.neighbour) and any(map(links.alive, offers))):
+                self._transfer.drop(asked.neighbour, COMMON)
+            else:
+                return math.inf
             self._asked = None
-        if self._asked or not offers:
+        if not offers or any(isinstance(action, Fetched) for action in links.actions):
             return math.inf
         rank = [*self.history.rank(), own.digest]
         for neighbour in [n for n, (theirs, _) in offers.items() if theirs <= rank or not links.alive(n)]:
@@ -254,8 +257,8 @@ class CommonRounds:
             if links.now < (until := self._early_since + links.settings.timeout):
                 return until
         del offers[best]
-        self._asked, self._early_since = (best, links[best].session), None
-        self._transfer.want(best, COMMON, self.digests if own.digest else "")
+        self._asked, self._early_since = Fetched(best, self.spool()), None
+        self._transfer.fetch(best, COMMON, self.digests, links.limit, self._asked.file)
         return math.inf
 
     def _is_early(self, base: Base) -> bool:
