@@ -117,7 +117,7 @@ class Admission:
                     current.write(path)
 
     def _renew(self, path: Path) -> None:
-        """A founder that returns keeps the invite in that file, if it still holds. Else it makes a new one."""
+        """A founder that returns keeps the invite in that file if it still holds, or makes a new one."""
         charter, founder = self.charter, self._rosters[0]
         if charter.nodes[0] != FOUNDER:
             raise InputError("--invite: this site has joined, and only the first site makes invites")

@@ -148,7 +148,7 @@ def test_invites_expire_and_are_withdrawn_and_a_member_is_removed(site, cli, tmp
     assert "reached no member" in said and "refuses connections" in said and not (tmp_path / "runs").exists()
 
 
-def test_a_site_that_is_left_alone_waits_and_is_degraded(site, tmp_path):
+def test_a_site_that_is_left_alone_waits_and_is_degraded(site, cli, tmp_path):
     a = site("a", *FOUND, "--set=network.start_timeout=5")
     b = site("b", "--join=invite")
     trains_with(b, {0})
