@@ -3,6 +3,7 @@
     python -m analysis.large [memory] [gpt] [crossing] [overlap] [sooner] [huge]
 
 `huge` needs 14 GiB of memory. Where torchft is installed, `memory` and `gpt` have its DiLoCo as a peer too.
+Its servers listen on every interface, so run those in a network namespace.
 """
 
 import json
@@ -73,7 +74,7 @@ def overlap() -> None:
 
 
 def sooner() -> None:
-    """W2 on the simulator's clock. A round's steps take 50 ms, and so does the longest way of its messages."""
+    """W2 on the simulator's clock. A round's steps take 50 ms, and so do its messages."""
     print_row(["overlap", "Steps", "Loss by seed", "Mean", "Seconds"], header=True)
     common = {"script.path": str(ROOT / "run/w2.py"), "graph.nodes": 8, "graph.spec": "regular:3"}
     for setting, steps in ((False, 800), (True, 800), (True, 1000)):

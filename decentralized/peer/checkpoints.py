@@ -75,3 +75,9 @@ def upgraded(state: Mapping[str, Any]) -> Mapping[str, Any]:
     if state.get("format") != FORMAT:
         raise InputError(f"a peer's state has format 1 to {FORMAT}, and this has {state.get('format')!r}")
     return state
+
+
+def unwrapped(saved: Mapping[str, Any], identity: Mapping[str, Any]) -> dict[str, Any]:
+    """Format 1 names the layers of a model under DDP with `module.` in front."""
+    layers = [layer.removeprefix("module.") for layer in saved.get("model", ())]
+    return {**saved, "model": layers} if layers == identity["model"] else dict(saved)

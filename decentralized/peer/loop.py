@@ -33,6 +33,10 @@ class Loop:
     stateful: Stateful | Mapping[str, Stateful]
     saver: Callable[[Path], object] | None
 
+    def steps_of_round(self, followed: int) -> int:
+        """`followed` are those that the peer has seen. With no optimizer, a round is one step."""
+        return followed if self.optimizer else 1
+
     def save(self, folder: Path) -> None:
         save_into(folder, self.saver or (lambda folder: save_model(self.model, folder)))
 

@@ -206,10 +206,10 @@ class Peer(Resumable):
         return isinstance(error, Finished)
 
     def _begin(self, round: int) -> None:
-        steps = self._steps.taken
+        steps = self._loop.steps_of_round(self._steps.taken)
         moved = self._steps.end_round()
         self._recorder.lap("train")
-        self._exchange.begin(round, steps if self._loop.optimizer else 1, moved)
+        self._exchange.begin(round, steps, moved)
 
     def _conclude(self, closing: bool) -> None:
         """Steps that have not filled a round still count, and so do weights that were set after the last."""

@@ -10,7 +10,7 @@ from decentralized.algorithms.parts import Context
 from decentralized.errors import InputError
 from decentralized.peer import start
 from decentralized.peer.callback import Callback, by_name
-from decentralized.peer.checkpoints import FORMAT, CommonCheckpoints, upgraded
+from decentralized.peer.checkpoints import FORMAT, CommonCheckpoints, unwrapped, upgraded
 from decentralized.peer.common import CommonExchange
 from decentralized.peer.connection import Connection, exclusive
 from decentralized.peer.consolidation.outcome import Outcome, genesis_of
@@ -199,7 +199,8 @@ class Resumable:
 
     def _load(self, state: Mapping[str, Any]) -> None:
         state = upgraded(state)
-        if found := differences({**self._identity, "the node's id": self.id}, state["identity"]):
+        identity = {**self._identity, "the node's id": self.id}
+        if found := differences(identity, unwrapped(state["identity"], identity)):
             raise InputError(f"this peer and the saved one differ in {found}")
         self.round, self._genesis = state["round"], state["genesis"]
         self._steps.load_state_dict(state)

@@ -72,3 +72,11 @@ def test_the_launcher_offers_a_resume_only_if_the_script_has_checkpoints(checkpo
         run.process.send_signal(signal.SIGINT)
         run.end(130)
     assert ("--resume" in run.said) == (checkpoint is not None), run.said
+
+
+def test_a_state_that_names_its_layers_as_under_ddp_loads():
+    with decentralized.join(model := torch.nn.Linear(3, 1), sharing="delta") as peer:
+        peer.sync()
+        state = peer.state_dict()
+    state["identity"]["model"] = [f"module.{layer}" for layer in state["identity"]["model"]]
+    assert decentralized.join(model, sharing="delta", state=state).round == 1

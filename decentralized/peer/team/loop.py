@@ -37,6 +37,10 @@ class TeamLoop(Loop):
 
     everyone: Callable[..., Any]
     keeper: "Keeper"
+    taken: Callable[[], int]
+
+    def steps_of_round(self, followed: int) -> int:
+        return super().steps_of_round(self.taken())
 
     def trained(self) -> dict[str, Any]:
         optimizer = self.everyone("optimizer") if self.optimizer else None

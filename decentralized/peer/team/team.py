@@ -157,7 +157,17 @@ class Team:
             saver = lambda folder: self._with_weights("save", str(folder))  # noqa: E731
         model, steps, everyone = self._weights.whole, NEVER if self._stand_in else 1, self.calls.everyone
         return TeamLoop(
-            model, self._stand_in, steps, False, loop.rounds, local, {}, saver, everyone, self._keeper
+            model,
+            self._stand_in,
+            steps,
+            False,
+            loop.rounds,
+            local,
+            {},
+            saver,
+            everyone,
+            self._keeper,
+            lambda: self.steps.taken,
         )
 
     def _scores(self) -> Mapping[str, Any]:
