@@ -3,7 +3,9 @@
 import signal
 
 import pytest
+import torch
 
+import decentralized
 from tests.runner.running import all_gone, hashes, running, until
 
 # Its bits depend on the optimizer, the buffers, the random state, the gossip and both stateful objects.
