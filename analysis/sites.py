@@ -142,7 +142,7 @@ def slow() -> None:
     )
 
 
-def churn(nodes: int = 200, rounds: int = 100, every: int = 20) -> None:
+def churn(nodes: int = 200, rounds: int = 80, every: int = 20) -> None:
     """A round takes a second. Those that go are killed, the founder among the first, and a quarter listen."""
     draw, waves, each = random.Random(0), rounds // every - 1, nodes // 10
     there, total, crashes = list(range(nodes)), nodes + waves * each, []
@@ -153,25 +153,35 @@ def churn(nodes: int = 200, rounds: int = 100, every: int = 20) -> None:
         there = [node for node in there if node not in going] + list(coming)
         crashes += [{"node": node, "at": at} for node in going]
         crashes += [{"node": node, "at": 0, "restart": at} for node in coming]
-    common = {"data.name": "fashion-mnist", "model.hidden": [16], "rounds": rounds, "eval.every": rounds}
+    common = {
+        "data.name": "fashion-mnist",
+        "model.hidden": [16],
+        "rounds": rounds,
+        "eval.every": every,
+        "eval.samples": 2000,
+    }
     common |= {
         "checkpoint.every": 0,
         "log.save_shared": False,
         "network.timeout": 2,
         "simulation.step_ms": 200,
     }
+    network = {
+        "graph.nodes": total,
+        "simulation.crashes": crashes,
+        "simulation.listeners": [*range(0, total, 4)],
+    }
+    result = run(None, common | network, simulated=True)
+    done = [entry for entry in result.summary["nodes"] if entry["status"] == "complete"]
+    trained = {n: node.rounds[~np.isnan(node.columns["neighbours"])] for n, node in result.nodes.items()}
+    firsts = sorted({int(trained[node][0]) for node in range(nodes, total)})
+    models = len({entry["model_sha256"] for entry in done})
+    history = result.nodes[done[0]["id"]]
+    scores = ", ".join(f"{score:.1%}" for score in history.columns["accuracy"] if not np.isnan(score))
     print_row(
-        ["Members", "Finished", "Models", "Accuracy", "Newcomers' first rounds", "kB a round"], header=True
+        ["Finished", "Models", f"Accuracy, every {every} rounds", "Newcomers' first rounds"], header=True
     )
-    for name, count, faults in (("replaced", total, crashes), ("fixed", nodes, [])):
-        network = {"graph.nodes": count, "simulation.crashes": faults}
-        result = run(None, common | network | {"simulation.listeners": [*range(0, count, 4)]}, simulated=True)
-        done = [entry for entry in result.summary["nodes"] if entry["status"] == "complete"]
-        trained = {n: node.rounds[~np.isnan(node.columns["neighbours"])] for n, node in result.nodes.items()}
-        firsts = sorted({int(trained[node][0]) for node in range(nodes, count)})
-        each_round = result.summary["bytes_sent"] / sum(map(len, trained.values())) / 1000
-        models = len({entry["model_sha256"] for entry in done})
-        print_row([name, len(done), models, f"{result.summary['accuracy']:.1%}", firsts, f"{each_round:.0f}"])
+    print_row([f"{len(done)} of {nodes}", models, scores, firsts])
 
 
 if __name__ == "__main__":

@@ -167,14 +167,14 @@ class CommonRounds:
                 self.routes.tell(down=tuple(self._links.missing()))
                 self.routes.relay()
 
-    def flush(self) -> float:
+    def flush(self, at_once: bool = True) -> float:
         """Tell the neighbours whatever is new. Returns when that is next needed."""
         if not (self.is_started and self._membership.running) or self._links.leaving:
             return math.inf
-        self.routes.relay()
+        routed_at = self.routes.relay(at_once)
         held_until = self.relay.tick(self._rerouted, self.routes[self._links.node].digest, self._is_due)
         self._rerouted = False
-        return min(held_until, self._fetch())
+        return min(routed_at, held_until, self._fetch())
 
     def ask_again(self) -> None:
         """A model that came was of no use. The neighbours that are still ahead will offer theirs anew."""

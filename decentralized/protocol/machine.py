@@ -140,7 +140,9 @@ class StateMachine:
                 waits_until = min(waits_until, next(self.procedure))
             except StopIteration as end:
                 self.procedure, self.result = None, end.value
-        relay_at = min(self.common.flush(), self.broadcast.tick(), self.group.tick())
+        relay_at = min(
+            self.common.flush(at_once=not self.procedure), self.broadcast.tick(), self.group.tick()
+        )
         self.wake_at = min(waits_until, relay_at, self.links.tick(troubles, ended))
 
     def sent(self, send: Send, size: int) -> None:

@@ -14,6 +14,7 @@ from decentralized.protocol.message import Message, is_count, unpack
 from decentralized.topology import Schedule
 
 TRAINING, FINISHED, CLOSING = range(3)  # a node's stages, in order
+_GAP_PER_NODE, _GAPS_BETWEEN_SEARCHES = 1e-4, 10
 
 
 class Status(NamedTuple):
@@ -39,6 +40,7 @@ class Routes:
         self._links, self._membership, self._schedule = links, membership, schedule
         self._statuses: dict[int, Status] = {}
         self._untold: dict[int, set[int]] = defaultdict(set)
+        self._relay_at = self._search_at = -math.inf
         self._down_since: dict[int, float] = {}
         self._is_stale, self._version = True, schedule.version
 
@@ -74,8 +76,10 @@ class Routes:
         down = [n for n in links.neighbours if n not in listeners or n in self.stalled or n in self.forgers]
         self._down_since = {n: self._down_since.get(n, links.now) for n in down}
         self.tell(down=tuple(sorted(down)))
-        if was_stale := self._is_stale or self._version != self._schedule.version:
+        self._is_stale |= self._version != self._schedule.version
+        if was_stale := self._is_stale and links.now >= self._search_at:
             self._is_stale, self._version = False, self._schedule.version
+            self._search_at = links.now + _GAPS_BETWEEN_SEARCHES * self._gap()
             self._search()
         self.awaits_until = max(
             (
@@ -87,12 +91,20 @@ class Routes:
         )
         return was_stale
 
-    def relay(self) -> None:
-        for neighbour in self.listeners() if any(self._untold.values()) else ():
+    def relay(self, at_once: bool = True) -> float:
+        """Returns when news that waits must go, or the routes must be worked out again."""
+        due = self._search_at if self._is_stale and self._search_at > self._links.now else math.inf
+        if not any(self._untold.values()):
+            return due
+        if not at_once and self._links.now < self._relay_at:
+            return min(due, self._relay_at)
+        for neighbour in self.listeners():
             if untold := self._untold[neighbour]:
+                self._relay_at = self._links.now + self._gap()
                 news = msgpack.packb([[node, *self[node]] for node in sorted(untold)])
                 self._links.send([neighbour], Message("status", {}, {"news": news}))
                 untold.clear()
+        return due
 
     def hear(self, neighbour: int, message: Message) -> None:
         if not isinstance(news := unpack(message.parts["news"]), list):
@@ -103,6 +115,10 @@ class Routes:
                 self._untold[neighbour].discard(node)
             elif node == self._links.node and status > self[node]:  # it said that in an earlier life
                 self._keep(node, self[node]._replace(version=status.version + 1))
+
+    def _gap(self) -> float:
+        """Seconds in which changes gather. In a large network, one fault brings hundreds."""
+        return _GAP_PER_NODE * len(self._schedule.graph)
 
     def _may_return(self, neighbour: int, ended: Callable[[int], bool]) -> bool:
         link = self._links[neighbour]

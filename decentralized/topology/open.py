@@ -25,6 +25,7 @@ class OpenGraph(Schedule):
         self.graph, self._node = nx.Graph(), node
         self._order: list[int] = []
         self._bits: dict[int, int] = {}
+        self._neighbours: dict[int, tuple[int, ...]] = {}
         self._reported: dict[int, Collection[int]] = {}
         self._part: tuple[int, frozenset[int]] = -1, frozenset()
         self.report(node, ())
@@ -48,6 +49,11 @@ class OpenGraph(Schedule):
         self.graph.remove_edges_from((node, other) for other in before - mutual)
         self.graph.add_edges_from((node, other) for other in mutual - before)
         self.version += is_new or mutual != before
+        for end in (node, *(mutual ^ before)):
+            self._neighbours[end] = super().neighbours(end)
+
+    def neighbours(self, node: int) -> tuple[int, ...]:
+        return self._neighbours[node]
 
     def contacts(self, node: int, round: int) -> Contacts:
         return Contacts(neighbours := self.neighbours(node), neighbours)
