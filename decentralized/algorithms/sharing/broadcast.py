@@ -18,7 +18,7 @@ from decentralized.algorithms.vectors.host import HostVectors
 BETA = 0.88  # higher forgets less of what was not sent, and sends it later
 MOST_LEAD, MOST_LATER = 0.2, 0.3  # ρ on alike data, and on skewed data
 MOST_GAIN = 2.3
-GUESS = 0.5  # with overlap, the share of its own g q that a node takes for the updates on their way
+GUESS = 0.6  # with overlap, the share of its own g q that a node takes for the updates on their way
 FEWER_BYTES = 100  # than whole models to each neighbour
 LEAST_BUDGET = 12_000  # bytes a round, so that a small model shares a larger part
 
