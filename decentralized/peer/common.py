@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import msgpack
@@ -29,6 +29,7 @@ class CommonExchange(UpdateExchange):
         super().__init__(model, hooks, connection)
         self._saved: Any = None  # the history that goes with a loaded state
         self._proposal: list[Tensor] = []  # the weights that were set after the last step
+        self._meeting: ExitStack | None = None
         self.undo()
 
     def enter(self) -> None:
@@ -59,6 +60,8 @@ class CommonExchange(UpdateExchange):
             with self._vectors.unfolded():
                 self._lend(action, self._common.pieces(about, action.name))
         else:
+            if self._meeting:  # it may want the weights
+                self._meeting.close()
             super().act(action)
 
     def restart(self) -> None:
@@ -69,9 +72,18 @@ class CommonExchange(UpdateExchange):
         self._vectors.lead = 0.0
         self.undo()
 
-    def replace(self, together: bool = False) -> None:
+    @contextmanager
+    def meeting(self) -> Iterator[None]:
+        """The steps are carried over once, however often z changes, so that timing changes no bit."""
+        try:
+            with ExitStack() as self._meeting:
+                yield
+        finally:
+            self._meeting = None
+
+    def _replace(self, together: bool) -> None:
         if together or self.late or not self.is_ending:
-            return super().replace(together)
+            return super()._replace(together)
         self._proposal = [tensor.detach().to("cpu", copy=True) for tensor in self.model.tensors().values()]
         self.model.buffers.write(self._common.buffers)
 
@@ -151,9 +163,12 @@ class CommonExchange(UpdateExchange):
     @contextmanager
     def _changing(self) -> Iterator[None]:
         """Of z. Between two rounds, the steps so far are carried over to the model as it then stands."""
-        with nullcontext() if self._is_open else self._vectors.carrying():
+        with ExitStack() as own:
+            if not self._is_open:
+                (stack := self._meeting or own).enter_context(self._vectors.carrying())
+                stack.callback(setattr, self, "_is_open", False)
+                self._is_open, self._x = True, None
             yield
-        self._x = None
 
     def _is_on_one_machine(self) -> bool:
         """Then no link is slow, and the CPU that each packet takes counts for more than any link's load."""
@@ -180,7 +195,7 @@ class CommonExchange(UpdateExchange):
         elif proposal:
             for tensor, value in zip(self.model.tensors().values(), proposal, strict=True):
                 tensor.detach().copy_(value)
-            super().replace()
+            super()._replace(together=False)
         self._rounds.digests = b"".join(self._common.digests()).hex()
         return self._common.digest()
 

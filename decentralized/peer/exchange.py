@@ -6,7 +6,7 @@ This is what all rounds have in common. A subclass exchanges with the neighbours
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -77,6 +77,13 @@ class Exchange(ABC):
     @exclusive
     def replace(self, together: bool = False) -> None:
         """The user has set the weights, or all nodes have `together`."""
+        self._replace(together)
+
+    def meeting(self) -> AbstractContextManager[object]:
+        """Around a wait for all nodes, and `line_up`. The weights may hold anything meanwhile."""
+        return nullcontext()
+
+    def _replace(self, together: bool) -> None:
         if self.alone or not self.hooks.sharing.guarded:
             return
         if self._protected:

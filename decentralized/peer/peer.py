@@ -1,6 +1,7 @@
 """What `join` returns: one node's side of the gossip."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -112,8 +113,9 @@ class Peer(Resumable):
         It waits until every node has called it, or has finished. The means are logged as `pooled_<name>`.
         """
         self._refuse_if_closed("average")
-        round, means = pooling.average(self._exchange, self.round, samples, metrics)
-        self._line_up(round)
+        with self._meeting():
+            round, means = pooling.average(self._exchange, self.round, samples, metrics)
+            self._line_up(round)
         self.log({f"pooled_{name}": mean for name, mean in means.items()})
         return means
 
@@ -155,8 +157,9 @@ class Peer(Resumable):
         folder = store or (self.folder and self.folder / "store")
         among = None
         if self._hooks.sharing.common:  # nodes that have finished are still there, and will not take part
-            round, among = pooling.meet(self._exchange, self.round)
-            self._line_up(round)
+            with self._meeting():
+                round, among = pooling.meet(self._exchange, self.round)
+                self._line_up(round)
         self._outcome = outcome = consolidate(
             self._exchange, self._loop.model, settings, samples, score, folder, self._genesis, among
         )
@@ -223,15 +226,22 @@ class Peer(Resumable):
         reach.require_others(self._connection)
         self._steps.begin_round()
 
+    @contextmanager
+    def _meeting(self) -> Iterator[None]:
+        if not self._concluded:
+            self._steps.look()
+        with self._exchange.meeting():
+            yield
+        if not self._concluded:
+            self._steps.begin_round()
+
     def _line_up(self, round: int) -> None:
         """After a meeting, nodes that took fewer steps go on in the same round as the others."""
         if round > self.round and not self._concluded:
-            self._steps.look()
             self._exchange.line_up(round)
             self.round = round
             self._connection.machine.membership.next = round + 1
             self._hooks.begin(round + 1)
-            self._steps.begin_round()
 
     def _refuse_if_closed(self, verb: str) -> None:
         if self._closed or self._links.leaving:

@@ -183,7 +183,7 @@ class CommonRounds:
 
     def hear_updates(self, neighbour: int, message: Message) -> None:
         self.routes.stalled.discard(neighbour)
-        until = -1
+        until, most = -1, 0
         for entry in self.relay.hear_updates(neighbour, message):
             self.partners.add(entry.origin)
             self._heard_in[entry.origin], self._stirred = self._membership.next - 1, self._links.now
@@ -191,7 +191,11 @@ class CommonRounds:
             self._membership.hear_size(entry.origin, entry.round, entry.size if entry.peers else None)
             if (chain := self.history.chains[entry[:2]]).count - chain.taken > AHEAD:
                 until = max(until, *(each.round for each in list(chain.log)[:-AHEAD]))
-        if until >= 0:
+                most = max(most, chain.count - chain.taken)
+        # Only whole rounds are added in the same order at all nodes.
+        if until >= 0 and (
+            most > 3 * AHEAD or not (self._links.settings.lockstep and list(self._missing(until)))
+        ):
             self._links.actions.append(Backlog(until))
 
     def _is_due(self, round: int, origins: set[int]) -> bool:
