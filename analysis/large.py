@@ -59,18 +59,21 @@ def crossing() -> None:
 
 def overlap() -> None:
     """Half of a message's time is latency, and half is bandwidth."""
-    arguments = "--model=w2", "--rounds=100"
-    [free, _] = loop(2, *arguments)
-    half = free["step_seconds"] / 2
-    links = (
-        f"--set=network.latency_ms={1000 * half}",
-        f"--set=network.bandwidth_mbit={8e-6 * free['bytes'] / half}",
-    )
-    print_row(["overlap", "Steps, ms", "Round, ms", "Share of the time in steps"], header=True)
-    for setting in ("false", "true"):
-        found = loop(2, *arguments, flags=(*links, f"--set=network.overlap={setting}"))
-        steps, total = (statistics.fmean(node[key] for node in found) for key in ("step_seconds", "seconds"))
-        print_row([setting, f"{1000 * steps:.1f}", f"{1000 * total:.1f}", f"{steps / total:.1%}"])
+    print_row(["Model", "overlap", "Steps, ms", "Round, ms", "Share of the time in steps"], header=True)
+    for model, rounds, steps in (("w2", 100, 5), ("gpt", 4, 2)):
+        arguments = f"--model={model}", f"--rounds={rounds}", f"--local-steps={steps}"
+        [free, _] = loop(2, *arguments)
+        half = free["step_seconds"] / 2
+        links = (
+            f"--set=network.latency_ms={1000 * half}",
+            f"--set=network.bandwidth_mbit={8e-6 * free['bytes'] / half}",
+        )
+        for setting in ("false", "true"):
+            found = loop(2, *arguments, flags=(*links, f"--set=network.overlap={setting}"))
+            busy, total = (
+                statistics.fmean(node[key] for node in found) for key in ("step_seconds", "seconds")
+            )
+            print_row([model, setting, f"{1000 * busy:.1f}", f"{1000 * total:.1f}", f"{busy / total:.1%}"])
 
 
 def sooner() -> None:
