@@ -82,6 +82,7 @@ def meet(stack: ExitStack) -> decentralized.Peer | None:
     if args.peer == "join":
         lean = {"sharing": {"alpha": 0.001}, "correction": "none"} if args.model == "huge" else {}
         own = {"rounds": args.rounds, "checkpoint": {"every": 1000} if args.checkpoints else None}
+        own |= {"save": lambda folder: None} if args.device else {}
         return stack.enter_context(
             decentralized.join(model, optimizer, local_steps=args.local_steps, **own, **lean)
         )

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from decentralized.errors import InputError, WireError, suggest
 
 BUCKET = 2**19  # weights that are handled at once
+_ON_DEVICE = 2**24  # there each operation has a price, whatever its size
 
 
 class Segment(NamedTuple):
@@ -222,7 +223,8 @@ def raw_bytes(tensor: Tensor) -> memoryview:
 def buckets(tensor: Tensor) -> Sequence[Tensor]:
     """Views of whole rows."""
     tensor = tensor.detach() if tensor.ndim else tensor.detach()[None]
-    return tensor.split(max(1, BUCKET * len(tensor) // tensor.numel())) if tensor.numel() else ()
+    most = BUCKET if tensor.is_cpu else _ON_DEVICE
+    return tensor.split(max(1, most * len(tensor) // tensor.numel())) if tensor.numel() else ()
 
 
 def raw_pieces(tensors: Iterable[Tensor]) -> Iterator[memoryview]:

@@ -11,6 +11,7 @@ from decentralized.algorithms.flat import FlatModel, fill, raw_pieces
 from decentralized.codecs.entropy import Buffer
 from decentralized.errors import WireError
 from decentralized.peer import health
+from decentralized.peer.buffers import CommonBuffers
 from decentralized.protocol.message import unpack
 
 _LENGTH = 8  # bytes
@@ -20,7 +21,7 @@ class CommonModel:
     """All that nodes with the same model have in common, in three parts. A fetch leaves out equal ones."""
 
     def __init__(self, model: FlatModel, z: Tensor) -> None:
-        self.buffers = model.buffers.read().clone()
+        self.buffers = CommonBuffers(model)
         self._model, self._z = model, z
         self._digests: dict[str, bytes] = {}
 
@@ -67,6 +68,9 @@ class CommonModel:
         fixed = self._model.fixed.values()
         return {
             "z": [self._z],
-            "buffers": [self.buffers, *(tensor for tensor in fixed if not isinstance(tensor, nn.Parameter))],
+            "buffers": [
+                self.buffers.vector,
+                *(tensor for tensor in fixed if not isinstance(tensor, nn.Parameter)),
+            ],
             "frozen": [tensor for tensor in fixed if isinstance(tensor, nn.Parameter)],
         }

@@ -35,7 +35,7 @@ class CommonExchange(UpdateExchange):
     def enter(self) -> None:
         if self.alone:
             return
-        self._rounds.relay.largest = self._sharing.largest + 4 * len(self._common.buffers) + HEAD
+        self._rounds.relay.largest = self._sharing.largest + 4 * len(self.model.buffers) + HEAD
         history = self._rounds.read_history(self._saved) if self._saved else self._new_history(0, 0)
         self._rounds.spool, self._rounds.digests = (
             self.connection.spool,
@@ -66,9 +66,10 @@ class CommonExchange(UpdateExchange):
 
     def restart(self) -> None:
         self._sharing.restart()
-        self._common.buffers.copy_(self.model.buffers.read())
+        self._buffers.vector.copy_(self.model.buffers.read())
         self._common.changed(frozen=True)
-        self._saved, self._flying = None, 0
+        self._saved = None
+        self._ground()
         self._vectors.lead = 0.0
         self.undo()
 
@@ -85,13 +86,13 @@ class CommonExchange(UpdateExchange):
         if together or self.late or not self.is_ending:
             return super()._replace(together)
         self._proposal = [tensor.detach().to("cpu", copy=True) for tensor in self.model.tensors().values()]
-        self.model.buffers.write(self._common.buffers)
+        self._buffers.settle()
 
     def line_up(self, round: int) -> None:
         self.wait(self._rounds.await_meeting())
         with self._changing():
             self._take(round)
-            self._vectors.ahead, self._flying = None, 0
+            self._ground()
         self._heard.clear()
         self.connection.send_update(round, 0, 0.0, b"", b"")  # so that the others know its round
 
@@ -112,10 +113,11 @@ class CommonExchange(UpdateExchange):
     def conclude(self, closing: bool) -> None:
         if self.alone:
             return
-        if not torch.equal(self.model.buffers.read(), self._common.buffers):  # as after a pass with no steps
+        if self._buffers.differ():  # as after a pass with no steps
             self.begin(self._machine.membership.next, 0, moved=False)
         self._vectors.unfold()
-        self._vectors.ahead, self._flying, self._is_open = None, 0, True
+        self._ground()
+        self._is_open = True
         self._rounds.enter(CLOSING if closing else FINISHED)
         self._common.changed(frozen=True)
         if not self.wait(self._rounds.conclude(self._final_digest)):
@@ -127,12 +129,13 @@ class CommonExchange(UpdateExchange):
         self._take(math.inf)
         self._sharing.accumulator.zero_()
         self._vectors.lead = 0.0
+        self._buffers.settle()
         self._settle()
 
     def rewound(self) -> None:
         if not self.alone:
             with self._changing():
-                self._vectors.ahead, self._flying = None, 0
+                self._ground()
                 self._replaced()
 
     def state_dict(self) -> dict[str, Any]:
@@ -144,10 +147,11 @@ class CommonExchange(UpdateExchange):
             "history": torch.frombuffer(history, dtype=torch.uint8),
             "peers": list(self._peers),
             "idle": sorted(self._idle_nodes),
-            "buffers": self._common.buffers.clone(),
+            "heard": [[node, *told] for node, told in self._heard.items()],
+            "replaced": self._was_replaced,
             "flying": self._flying,
         }
-        return super().state_dict() | {"common": own}
+        return super().state_dict() | {"common": own | self._buffers.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
@@ -156,7 +160,8 @@ class CommonExchange(UpdateExchange):
         self._idle_nodes = set(own["idle"])
         self._peers.clear()
         self._peers.extend(own["peers"])
-        self._common.buffers.copy_(own["buffers"])
+        self._heard, self._was_replaced = {node: (w, skew) for node, w, skew in own["heard"]}, own["replaced"]
+        self._buffers.load_state_dict(own)
         self._common.changed(frozen=True)
         self.undo()
 

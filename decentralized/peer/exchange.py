@@ -33,6 +33,7 @@ class Exchange(ABC):
     """x is the model after the last round. The model itself holds y, which is x after the local steps."""
 
     owes_shift = False  # it adds the correction's shift itself, because the weights would round it away
+    can_land = False  # a round on its way, between two steps
 
     def __init__(self, model: FlatModel, hooks: HookList, connection: Connection) -> None:
         self.model, self.hooks, self.connection, self.lock = model, hooks, connection, connection.lock

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from torch import nn
 from torch.optim import Optimizer
@@ -32,6 +32,8 @@ class Loop:
     local: Local
     stateful: Stateful | Mapping[str, Stateful]
     saver: Callable[[Path], object] | None
+
+    shows_steps: ClassVar[bool] = True  # the peer sees each step as it is taken
 
     def steps_of_round(self, followed: int) -> int:
         """`followed` are those that the peer has seen. With no optimizer, a round is one step."""

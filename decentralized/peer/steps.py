@@ -33,7 +33,9 @@ class Steps:
             Edits(loop.model, self._weights.tensors, loop.optimizer) if hooks.sharing.guarded else None
         )
         overlap = exchange.connection.settings.overlap
-        self._lands_after = 0 if overlap is True or overlap >= loop.local_steps else overlap  # steps
+        early = exchange.can_land and loop.shows_steps and overlap is not True and overlap < loop.local_steps
+        self._lands_after = overlap if early else 0  # steps; with 0, at the round's end
+        self._sharing.can_detour = bool(loop.optimizer and loop.shows_steps)
         self._timed = 0  # of the steps, so many have been told to the clock
         self._detoured = False
         self._rates: list[tuple[dict[str, Any], Any]] = []  # each group's own, during a step at another pace

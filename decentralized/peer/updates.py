@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from itertools import groupby
 from typing import Any
 
 import msgpack
@@ -10,10 +11,9 @@ from torch import Tensor
 
 from decentralized.algorithms.corrections.base import Correction, Mixed
 from decentralized.algorithms.corrections.drift import Drift
-from decentralized.algorithms.flat import FlatModel, as_tensor
+from decentralized.algorithms.flat import FlatModel
 from decentralized.algorithms.safeguards import WITHHELD
 from decentralized.algorithms.sharing.broadcast import GUESS, Broadcast
-from decentralized.codecs.values import decode_values, encode_values
 from decentralized.errors import WireError
 from decentralized.peer import health
 from decentralized.peer.catching_up import CommonModel
@@ -29,10 +29,7 @@ _PARTS = ("signs", "scales", "moments", "buffers")  # of an update, after its we
 
 
 class UpdateExchange(Exchange):
-    """Buffers travel whole, and each round's mean replaces the last.
-
-    With overlap, a round ends as soon as its update is sent. It is then `flying`, and lands later.
-    """
+    """With overlap, a round ends as soon as its update is sent. It is then `flying`, and lands later."""
 
     def __init__(self, model: FlatModel, hooks: HookList, connection: Connection) -> None:
         super().__init__(model, hooks, connection)
@@ -40,7 +37,10 @@ class UpdateExchange(Exchange):
         self._sharing, self._vectors = hooks.sharing, hooks.sharing.vectors
         self._rounds, self._node = self._machine.common, connection.config.node
         self._schedule, self._common = connection.config.schedule, CommonModel(model, hooks.sharing.z)
+        self._buffers = self._common.buffers
         self.owes_shift = model.weights.is_coarse and not hooks.protects
+        self._wants_pull = hooks.correction.settings.part.follow not in (Correction.follow, Drift.follow)
+        self.can_land = not self._wants_pull
         self._peers = deque([hooks.sharing.context.size], self._rounds.depth)  # how many trained, of late
         self._idle_nodes: set[int] = set()
         self._heard: dict[int, tuple[float, int]] = {}  # since the last round: each one's weight and skew
@@ -72,7 +72,7 @@ class UpdateExchange(Exchange):
                 weights.write(protected)
         change = self._vectors.measure(hooks.correction.shift if moved else None, owed)
         self._metrics = health.describe_change(
-            change.total, change.squares, len(weights), self._buffers(), round
+            change.total, change.squares, len(weights), self.model.buffers.read(), round
         )
         self._trained, self._norms = math.sqrt(change.trained) * moved, (change.shift**0.5, change.start**0.5)
         if self.alone:
@@ -88,7 +88,7 @@ class UpdateExchange(Exchange):
         if self._schedule.is_open:
             sharing.resize(peers, self._schedule.part(self._node))
             self._make_room()
-        if type(self.hooks.correction.acting).follow not in (Correction.follow, Drift.follow):
+        if self._wants_pull:
             self._pull = torch.zeros_like(self.start()) if self._pull is None else self._pull
         weight = damping.weight / peers
         if counts := size > 0 and weight > 0 and not self._was_replaced:
@@ -101,7 +101,7 @@ class UpdateExchange(Exchange):
         self._is_open, self._was_replaced = True, False
         payload, indices = sharing.share(round, weight * counts, weight * self._peers[-1])
         self.indices, self._guess = torch.from_numpy(indices), (payload, GUESS * peers) if counts else None
-        parts = {**payload, "buffers": b"" if size == WITHHELD else encode_values(self._buffers().numpy())}
+        parts = {**payload, "buffers": b"" if size == WITHHELD else self._buffers.encode()}
         values = msgpack.packb(
             [weight, damping.told, *(parts[name] for name in _PARTS)], use_single_float=True
         )
@@ -115,7 +115,10 @@ class UpdateExchange(Exchange):
             self._x = None
             return {}
         overlaps = bool(self.connection.settings.overlap)
-        self._flying = self._flying if overlaps else round
+        if overlaps:
+            self._buffers.fly(round)
+        else:
+            self._flying = round
         if self._flying:
             self._await_flying()
             self._lap("receive")
@@ -124,6 +127,8 @@ class UpdateExchange(Exchange):
             self.wait(self._machine.links.wait(list))  # for nobody: it only answers what has come
         if overlaps:
             self._flying, self._vectors.ahead = round, None if self._was_replaced else self._guess
+        if self._was_replaced or not overlaps:
+            self._buffers.settle()
         weights = self._conclude_round(round - overlaps)
         self._lap("mix")
         return weights
@@ -133,6 +138,12 @@ class UpdateExchange(Exchange):
 
     def _take_flying(self) -> None:
         self._take(self._flying if self.connection.settings.mode == "sync" else math.inf)
+        self._buffers.land(self._flying)
+        self._ground()
+
+    def _ground(self) -> None:
+        """No round is on its way any more."""
+        self._buffers.sent.pop(self._flying, None)
         self._vectors.ahead, self._flying = None, 0
 
     def _conclude_round(self, round: int) -> dict[int, float]:
@@ -162,30 +173,29 @@ class UpdateExchange(Exchange):
     def _settle(self) -> None:
         self._vectors.fold()
         self.undo()
-        self.model.buffers.write(self._common.buffers)
         self._is_open = False
 
     def _take(self, until: float) -> None:
-        """Add the updates up to that round. One that is unsound counts as empty, at every node alike."""
-        buffers, pull = self._common.buffers, None
+        """Add the updates up to that round. One that is unsound counts as empty, at every node alike.
+
+        Those of later rounds than the node's own pull on nothing: it has no update to compare them with.
+        """
+        pull, in_step = None, self.connection.settings.mode == "sync"
         if self._flying and (drift := self._drift()):
             pull = drift.shift, drift.settings.kappa, self._flying
         elif self._flying and self._pull is not None:
             pull = self._pull, 1.0, self._flying
-        total, weights = torch.zeros_like(buffers), 0.0
-        for entry in self._rounds.history.take(until):
-            try:
-                weight, theirs = self._add(entry, pull) if entry.peers else (0.0, None)
-            except WireError as error:
-                self._machine.links.refuse(entry.origin, error)
-                continue
-            if theirs is not None:
-                total, weights = total.add_(theirs, alpha=weight), weights + weight
-        if weights:
-            buffers.lerp_(total.div_(weights), min(1.0, weights))
+        for round, entries in groupby(self._rounds.history.take(until), lambda entry: in_step * entry.round):
+            for entry in entries:
+                try:
+                    if entry.peers:
+                        self._add(entry, pull if round <= self._flying else None)
+                except WireError as error:
+                    self._machine.links.refuse(entry.origin, error)
+            self._buffers.end_round()
         self._common.changed()
 
-    def _add(self, entry: Entry, pull: tuple[Tensor, float, int] | None) -> tuple[float, Tensor | None]:
+    def _add(self, entry: Entry, pull: tuple[Tensor, float, int] | None) -> None:
         match unpack_unwalked(entry.values):
             case [float() as weight, int() as skew, bytes(), bytes(), bytes(), bytes() as data] as values if (
                 0 <= weight <= 1 and 0 <= skew < 256
@@ -193,21 +203,18 @@ class UpdateExchange(Exchange):
                 payload = Parts(zip(_PARTS, values[2:], strict=True), indices=entry.indices)
             case _:
                 raise WireError("an update of the wrong shape")
-        buffers = as_tensor(decode_values(data, len(self._common.buffers))) if data else None
+        buffers = self._buffers.decode(data)
         self._sharing.receive(entry.origin, payload, pull)
+        self._buffers.add(buffers, weight)
         self._heard[entry.origin] = round(weight, 6), skew
         (self._idle_nodes.discard if entry.size else self._idle_nodes.add)(entry.origin)
         if entry.size == WITHHELD:
             self._name_runaway(entry.origin)
-        return weight, buffers
 
     def _drift(self) -> Drift | None:
         """That correction is linear in the updates, so it needs no pass of its own over the vectors."""
         acting = self.hooks.correction.acting
         return acting if isinstance(acting, Drift) and type(acting).follow is Drift.follow else None
-
-    def _buffers(self) -> Tensor:
-        return self.model.buffers.read()
 
     def _partners(self, round: int) -> tuple[list[int], list[int]]:
         training = set(self._rounds.training()) - self._machine.meetings.waiting().keys()
@@ -217,5 +224,5 @@ class UpdateExchange(Exchange):
         """For the longest thing that travels, which is the common model with its history."""
         update, nodes = self._rounds.relay.largest + 2 * HEAD, len(self._schedule.graph)
         logs = (self._rounds.depth + AHEAD) * nodes * update
-        size = 4 * len(self.model.weights) + self.model.nbytes + 4 * len(self._common.buffers) + logs
+        size = 4 * len(self.model.weights) + self.model.nbytes + 4 * len(self.model.buffers) + logs
         self.connection.driver.reserve(self._machine.links.allow(size, queued=AHEAD))

@@ -267,4 +267,5 @@ class CommonRounds:
 
     def _is_early(self, base: Base) -> bool:
         """This node may well set the same weights when it gets to that round, and then needs none."""
-        return self._links.settings.lockstep and base.round == self._membership.next and base.generation > 0
+        settings, lead = self._links.settings, base.round - self._membership.next
+        return settings.lockstep and 0 <= lead <= bool(settings.overlap) and base.generation > 0

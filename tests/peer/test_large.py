@@ -32,7 +32,7 @@ def classifier(device="cpu", rounds=8, **arguments):
                 optimizer.step()
             crossed = (accelerator.crossed - counts[4]) / (rounds - 4)
         weights = torch.cat([parameter.detach().cpu().reshape(-1) for parameter in model.parameters()])
-        return weights, crossed / weights.nbytes, float((model(x) - y).square().mean())
+        return weights, crossed / weights.nbytes, float((model(x) - y).detach().square().mean())
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -64,7 +64,7 @@ def test_what_needs_main_memory_works_with_a_model_on_a_device(tables):
         {"sharing": "masked"},
         {"sharing": "delta", "network": {"mode": "async"}},
         {"sharing": "full", "correction": "outer", "mixing": "median"},
-        {"privacy": {"clip": 1, "noise": 1e-9}},
+        {"privacy": {"clip": 1, "noise": 1e-6}},
         {"network": {"overlap": 1}},
     ],
     ids=str,
@@ -212,3 +212,79 @@ def test_a_model_is_fetched_and_saved_without_a_copy_in_memory(tmp_path):
         tracemalloc.stop()
     assert torch.equal(first[0], second[0]) and any("common model" in detail for detail in second[1])
     assert peak < 2 * size + 2 * size  # each node's counts of what it shared, and half a model
+
+
+def descend(model, optimizer, problem, steps):
+    for _ in range(steps):
+        model.x.grad = problem.gradient(decentralized.rank(), model.x)
+        optimizer.step()
+
+
+@pytest.mark.parametrize("overlap", [False, True, 1])
+def test_buffers_see_every_step(overlap):
+    problem, network = Quadratics(3), Network(3, network={"overlap": overlap})
+
+    def script():
+        model = Vector(torch.zeros(problem.length))
+        model.register_buffer("seen", torch.zeros(1))
+        with network.join(model, optimizer := torch.optim.SGD(model.parameters(), 0.02)):
+            for _ in range(40):
+                model.seen += decentralized.rank()
+                descend(model, optimizer, problem, 1)
+        return float(model.seen)
+
+    assert network.run(script).results == [pytest.approx(40)] * 3
+
+
+def test_with_overlap_a_node_that_has_waited_for_the_others_goes_on_unharmed():
+    problem, network = Quadratics(3, skew=0), Network(3, network={"overlap": True}, sharing={"alpha": 0.2})
+
+    def script():
+        model = Vector(torch.zeros(problem.length))
+        optimizer = torch.optim.SGD(model.parameters(), 0.05)
+        with network.join(model, optimizer, local_steps=2) as peer:
+            descend(model, optimizer, problem, 200 if peer.rank else 4)
+            peer.average(loss=0)
+            descend(model, optimizer, problem, 10)
+
+    assert network.run(script).error(problem.optimum()) < 0.03
+
+
+@pytest.mark.parametrize("overlap", [True, 1])
+def test_with_overlap_weights_that_all_load_give_the_same_bits_at_any_speeds(overlap):
+    def train(simulation):
+        problem, network = Quadratics(3), Network(3, simulation=simulation, network={"overlap": overlap})
+
+        def script():
+            model = Vector(torch.zeros(problem.length))
+            optimizer = torch.optim.SGD(model.parameters(), 0.05)
+            with network.join(model, optimizer, local_steps=2):
+                descend(model, optimizer, problem, 10)
+                model.load_state_dict({"x": torch.ones(problem.length)})
+                descend(model, optimizer, problem, 10)
+
+        network.run(script)
+        assert not any(notes.about("joined") for notes in network.notes.values())
+        return network.weights()
+
+    assert torch.equal(train({}), train({"step_ms": [1, 30, 5], "jitter_ms": 15}))
+
+
+def test_a_resume_just_after_a_round_has_landed_gives_the_bits_of_an_unbroken_run():
+    problem, states = Quadratics(3), {}
+
+    def train():
+        network = Network(3, network={"overlap": 1}, sharing={"alpha": 0.2})
+
+        def script():
+            model, saved = Vector(torch.zeros(problem.length)), states.get(decentralized.rank())
+            optimizer = torch.optim.SGD(model.parameters(), 0.05)
+            with network.join(model, optimizer, local_steps=4, state=saved) as peer:
+                if not saved:
+                    descend(model, optimizer, problem, 22)
+                    states[peer.rank] = peer.state_dict()
+                descend(model, optimizer, problem, 26)
+
+        return network.run(script).weights()
+
+    assert torch.equal(train(), train())

@@ -62,6 +62,7 @@ class Method(Part):
     guarded: ClassVar[bool] = False  # a message carries too little to undo a runaway, or to follow a jump
 
     detour: tuple[Tensor, float] | None = None  # factor × vector is added from the first step to the last
+    can_detour = False  # the peer follows each step
     accumulator: Tensor | None = None  # for `log.save_accumulated`
 
     @property

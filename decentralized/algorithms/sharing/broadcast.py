@@ -127,7 +127,8 @@ class Broadcast(SignedTopK):
         if weight:
             squares = vectors.squares()
             gain = min(MOST_GAIN, math.sqrt(squares / (chosen.squares or math.inf)) or 1.0)
-            alike = 1.0 if vectors.weights.is_coarse else min(1.0, max(0.0, 2.6 - 4 * self.skew))
+            detours = self.can_detour and not vectors.weights.is_coarse
+            alike = min(1.0, max(0.0, 2.6 - 4 * self.skew)) if detours else 1.0
             delay = (gain - 1) / (MOST_GAIN - 1)
             vectors.lead, self.later = MOST_LEAD * delay * alike, MOST_LATER * delay * (1 - alike)
             self.apart = vectors.lead * math.sqrt(max(0.0, squares - chosen.squares))

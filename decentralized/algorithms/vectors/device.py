@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from decentralized.algorithms.flat import BUCKET, Flat, Piece
+from decentralized.algorithms.flat import Flat, Piece, buckets
 from decentralized.algorithms.parts import Payload
 from decentralized.algorithms.selection import sampled_threshold
 from decentralized.algorithms.sparse import SparseSigns
@@ -127,7 +127,7 @@ class Vectors:
 
     def squares(self) -> float:
         """‖e‖²."""
-        return float(sum(bucket.dot(bucket) for bucket in self.e.split(BUCKET)))
+        return float(sum(bucket.dot(bucket) for bucket in buckets(self.e)))
 
     def apply(self, update: Payload, targets: Targets) -> None:
         """Raises WireError, with nothing changed, unless the update is sound."""
@@ -194,8 +194,10 @@ class Vectors:
         return float(sample.kthvalue(len(sample) - found[1] + 1).values)
 
     def _over(self, threshold: float) -> Tensor:
-        buckets = enumerate(self.e.split(BUCKET))
-        return torch.cat([(each.abs() > threshold).nonzero().view(-1) + at * BUCKET for at, each in buckets])
+        found = (
+            (each.abs() > threshold).nonzero().view(-1) + each.storage_offset() for each in buckets(self.e)
+        )
+        return torch.cat(list(found))
 
     def _counts(self, indices: Tensor) -> list[int]:
         """In each layer that has any."""

@@ -39,6 +39,8 @@ class TeamLoop(Loop):
     keeper: "Keeper"
     taken: Callable[[], int]
 
+    shows_steps = False
+
     def steps_of_round(self, followed: int) -> int:
         return super().steps_of_round(self.taken())
 
