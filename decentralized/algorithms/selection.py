@@ -50,11 +50,26 @@ def _candidates(scores: np.ndarray, k: int, zeros: bool) -> tuple[np.ndarray, np
     sample.partition(len(sample) - rank)
     room = 2 * (rank + 8) * stride
     indices, magnitudes = np.empty(room, np.int64), np.empty(room, np.float32)
-    found = _find_over(scores, sample[-rank], indices, magnitudes)
-    is_all = (
-        found >= 0 and not sample[-rank]
-    )  # that are not zero, as when few rows of an embedding have moved
-    return (indices[:found], magnitudes[:found]) if found >= k or (is_all and not zeros) else None
+    if (found := _find_over(scores, cut := sample[-rank], indices, magnitudes)) < 0:
+        return None
+    if found >= k or not (
+        cut or zeros
+    ):  # or all that are not zero, as when few rows of an embedding have moved
+        return indices[:found], magnitudes[:found]
+    if not _find_equal(scores, cut, indices[found:k]):
+        return None
+    indices = np.sort(indices[:k])
+    return indices, np.abs(scores[indices])
+
+
+@compiled()
+def _find_equal(scores: Floats, magnitude: float, indices: IntsOut) -> bool:
+    """Whether there are enough of that magnitude to fill `indices`, from the lowest on."""
+    found = 0
+    for i in range(len(scores)):
+        if found < len(indices) and abs(scores[i]) == magnitude:
+            indices[found], found = i, found + 1
+    return found == len(indices)
 
 
 @compiled()

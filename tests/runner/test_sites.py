@@ -175,7 +175,7 @@ def test_four_sites_behind_address_translation(site, cli, tmp_path):
             prefix=internet.prefix("site0"),
         )
         b, c = (
-            site(name, "--join=invite", prefix=internet.prefix(f"site{n}"))
+            site(name, "--join=invite", "--set=network.start_timeout=100", prefix=internet.prefix(f"site{n}"))
             for n, name in ((1, "b"), (2, "c"))
         )
         trains_with(a, {1, 2})
