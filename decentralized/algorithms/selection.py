@@ -1,11 +1,14 @@
 """Choosing coordinates: the largest, or some at random."""
 
+import mmap
+
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from decentralized.compiled import Floats, FloatsOut, IntsOut, compiled, floats
 
 _SAMPLE = 4096
+_LONG = 2**18
 
 
 def count(alpha: float, length: int) -> int:
@@ -21,7 +24,12 @@ def largest(scores: np.ndarray, k: int, *, zeros: bool = True) -> np.ndarray:
     indices, magnitudes = _candidates(scores, k, zeros) or (np.arange(len(scores)), np.abs(scores))
     if len(indices) <= k:
         return indices
-    cut = np.partition(magnitudes, len(magnitudes) - k)[-k]
+    if len(indices) > _LONG:  # then a second pass over the scores is better than a copy
+        magnitudes.partition(len(magnitudes) - k)
+        cut = magnitudes[-k]
+        np.abs(scores.take(indices, out=magnitudes, mode="clip"), out=magnitudes)
+    else:
+        cut = np.partition(magnitudes, len(magnitudes) - k)[-k]
     return indices[: _keep_largest(indices, magnitudes, cut, k)]
 
 
@@ -38,6 +46,16 @@ def sampled_threshold(length: int, k: int) -> tuple[int, int] | None:
     return (stride, rank) if rank < length // stride else None
 
 
+def _scratch(length: int, dtype: type) -> np.ndarray:
+    """A long one has pages of its own. On the heap, its room would be split up and not used again."""
+    size = length * np.dtype(dtype).itemsize
+    return (
+        np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype)
+        if length > _LONG
+        else np.empty(length, dtype)
+    )
+
+
 def _candidates(scores: np.ndarray, k: int, zeros: bool) -> tuple[np.ndarray, np.ndarray] | None:
     """A few more than the k largest, by a threshold that a sample suggests; None if that fails.
 
@@ -49,7 +67,7 @@ def _candidates(scores: np.ndarray, k: int, zeros: bool) -> tuple[np.ndarray, np
     sample = np.abs(scores[::stride])
     sample.partition(len(sample) - rank)
     room = 2 * (rank + 8) * stride
-    indices, magnitudes = np.empty(room, np.int64), np.empty(room, np.float32)
+    indices, magnitudes = _scratch(room, np.int64), _scratch(room, np.float32)
     if (found := _find_over(scores, cut := sample[-rank], indices, magnitudes)) < 0:
         return None
     if found >= k or not (

@@ -10,6 +10,7 @@ from decentralized.errors import Finished, NodeError
 from decentralized.peer import pooling, reach
 from decentralized.peer.connection import exclusive
 from decentralized.peer.consolidation.outcome import Outcome, Score
+from decentralized.peer.exchange import NOTHING
 from decentralized.peer.loop import Loop
 from decentralized.peer.recorder import as_numbers
 from decentralized.peer.resumable import Resumable
@@ -99,6 +100,7 @@ class Peer(Resumable):
         self._hooks.begin(self.round + 1)
         self.metrics = self._links.traffic.metrics() | given | mixed
         self._recorder.round(round, self.metrics, exchange.indices, self._hooks.sharing.accumulator)
+        exchange.indices = NOTHING
         for callback in self._callbacks.values():
             callback.after_round(self)
         if self.done:

@@ -20,7 +20,7 @@ from decentralized.protocol.message import is_count
 from decentralized.protocol.signatures import SIGNATURE
 from decentralized.topology import Schedule
 
-_SMALL, _LEAST_DEPTH = 2**20, 3  # of rounds with more bytes than that, fewer are kept
+_SMALL, _LEAST_DEPTH = 2**19, 3  # of rounds with more bytes than that, fewer are kept
 
 Life = tuple[int, int]  # a node, and a number that changes when it restarts or takes another's model
 

@@ -6,8 +6,10 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from zipfile import ZipFile
 
 import numpy as np
+from numpy.lib import format as npy
 from pydantic import Field, field_validator
 
 from decentralized.atomic import replacing
@@ -122,8 +124,11 @@ class SharedLog:
 
     def _save_counts(self) -> None:
         started = self._clock()
-        with self._tolerating(COUNTS) as path, replacing(path) as draft, draft.open("wb") as file:
-            np.savez(file, **self.state_dict())  # type: ignore[arg-type]
+        with self._tolerating(COUNTS) as path, replacing(path) as draft, ZipFile(draft, "w") as archive:
+            for name, array in self.state_dict().items():  # as np.savez, which would copy them
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                    npy.write_array_header_1_0(file, npy.header_data_from_array_1_0(array))
+                    file.write(array.data)
         now = self._clock()
         self._next_save = now + max(SAVE_SECONDS, (now - started) / SAVE_COST)
 

@@ -1,3 +1,4 @@
+import copy
 from contextlib import closing
 
 import numpy as np
@@ -51,7 +52,7 @@ def test_a_resumed_log_equals_an_unbroken_one(folder, tmp_path, debris):
     broken = NodeFolder(tmp_path / "broken")
     with closing(SharedLog(broken, 0, LAYERS, EVERYTHING)) as log:
         record(log, [1, 2])
-        state = log.state_dict()
+        state = copy.deepcopy(log.state_dict())
         record(log, [3, 4])
     for path in broken.shared.glob("*.bin"):
         path.write_bytes(path.read_bytes() + debris)

@@ -125,6 +125,8 @@ class Broadcast(SignedTopK):
         vectors, gain = self.vectors, 1.0
         payload, chosen = self.fit(self._encode) if weight else self._encode(0)
         if weight:
+            if len(chosen.indices):
+                vectors.recognize(payload)
             squares = vectors.squares()
             gain = min(MOST_GAIN, math.sqrt(squares / (chosen.squares or math.inf)) or 1.0)
             detours = self.can_detour and not vectors.weights.is_coarse

@@ -72,3 +72,4 @@ class SignedTopK(Method):
                 self.k = min(int(aim) + 1, self.most, 8 * self.room)
                 return payload, rest
             self.k = int(aim)
+            del payload, rest

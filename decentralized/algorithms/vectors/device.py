@@ -53,6 +53,11 @@ class Vectors:
         self.ahead: tuple[Payload, float] | None = None
         self.under: tuple[Tensor, Tensor] | None = None  # what z had where the guess is
         self._ends = torch.from_numpy(signs.ends).to(z.device)
+        self._bits = torch.from_numpy(128 >> np.arange(8, dtype=np.uint8)).to(z.device)
+        self._chosen: tuple[Tensor, Tensor] | None = (
+            None  # the last selection's indices, and which are negative
+        )
+        self._own: tuple[bytes, bytes] | None = None  # the same, as they travel
 
     def start(self) -> Tensor:
         """x, in a new vector."""
@@ -115,15 +120,19 @@ class Vectors:
             indices, magnitudes = indices[kept], magnitudes[kept]
         sums = [layer.sum() for layer in magnitudes.split(self._counts(indices))] if len(indices) else []
         *sums, squares = torch.stack([*sums, magnitudes.dot(magnitudes)]).cpu().tolist()
-        steps = indices.diff(prepend=indices.new_zeros(1)).mul_(2).add_(self.e[indices] < 0)
-        largest = int(steps.max()) if len(steps) else 0
-        kind = next(
-            kind for kind in (torch.int16, torch.int32, torch.int64) if largest <= torch.iinfo(kind).max
-        )
-        coded = steps.to(kind).cpu().numpy()
+        negative, steps = self.e[indices] < 0, indices.diff(prepend=indices.new_zeros(1))
+        gaps = steps.clamp(max=255).to(torch.uint8).cpu().numpy().astype(np.int64)
+        gaps[gaps == 255] = steps[steps >= 255].cpu().numpy()
+        octets = torch.cat([negative, negative.new_zeros(-len(negative) % 8)]).view(-1, 8)
+        signs = (octets * self._bits).sum(1).to(torch.uint8).cpu().numpy()
+        self._chosen, self._own = (indices, negative), None
         return Selection(
-            (coded >> 1).cumsum(dtype=np.int64), coded & 1 > 0, np.array(sums, np.float32), squares
+            gaps.cumsum(), np.unpackbits(signs, count=len(gaps)) > 0, np.array(sums, np.float32), squares
         )
+
+    def recognize(self, update: Payload) -> None:
+        """It was made of the last selection, so its indices and signs need not cross back."""
+        self._own = bytes(update["indices"]), bytes(update["signs"])
 
     def squares(self) -> float:
         """‖e‖²."""
@@ -194,10 +203,9 @@ class Vectors:
         return float(sample.kthvalue(len(sample) - found[1] + 1).values)
 
     def _over(self, threshold: float) -> Tensor:
-        found = (
-            (each.abs() > threshold).nonzero().view(-1) + each.storage_offset() for each in buckets(self.e)
-        )
-        return torch.cat(list(found))
+        parts = buckets(self.e)
+        found = ((each.abs() > threshold).nonzero().view(-1) for each in parts)
+        return torch.cat([indices + at * len(parts[0]) for at, indices in enumerate(found)])
 
     def _counts(self, indices: Tensor) -> list[int]:
         """In each layer that has any."""
@@ -205,19 +213,24 @@ class Vectors:
         return [count for count in np.diff(ends, prepend=0).tolist() if count]
 
     def _decode(self, update: Payload) -> tuple[Tensor, Tensor]:
-        def moved(data: np.ndarray) -> Tensor:
-            return torch.from_numpy(data.copy()).to(self.z.device)
+        is_own = self._own == (update["indices"], update["signs"])
+        indices, negative = self._chosen if is_own and self._chosen else self._upload(update)
+        counts = self._counts(indices)
+        magnitudes = self._moved(self.signs.magnitudes(update, len(indices), len(counts)))
+        values = magnitudes.repeat_interleave(
+            self._moved(np.array(counts, np.int64)), output_size=len(indices)
+        )
+        return indices, torch.where(negative, -values, values)
 
+    def _upload(self, update: Payload) -> tuple[Tensor, Tensor]:
         symbols = decompress(update["indices"], most=len(self.z))
         count = int(np.count_nonzero(symbols != SKIP))
         if (last := int(symbols.sum(dtype=np.int64)) + count - 1) >= len(self.z):
             raise WireError(f"index {last} is outside a vector of {len(self.z)}")
-        gaps = moved(symbols)
+        gaps = self._moved(symbols)
         indices = (gaps + (named := gaps != SKIP)).cumsum(0).sub_(1)[named]
-        counts = self._counts(indices)
-        magnitudes = self.signs.magnitudes(update, count, len(counts))
-        bits = moved(np.frombuffer(update["signs"], np.uint8))[:, None] & moved(
-            128 >> np.arange(8, dtype=np.uint8)
-        )
-        values = moved(magnitudes).repeat_interleave(moved(np.array(counts, np.int64)), output_size=count)
-        return indices, torch.where(bits.view(-1)[:count] > 0, -values, values)
+        bits = self._moved(np.frombuffer(update["signs"], np.uint8))[:, None] & self._bits
+        return indices, bits.view(-1)[:count] > 0
+
+    def _moved(self, data: np.ndarray) -> Tensor:
+        return torch.from_numpy(data.copy()).to(self.z.device)
