@@ -80,7 +80,7 @@ def sooner() -> None:
     """W2 on the simulator's clock. A round's steps take 50 ms, and so do its messages."""
     print_row(["overlap", "Steps", "Loss by seed", "Mean", "Seconds"], header=True)
     common = {"script.path": str(ROOT / "run/w2.py"), "graph.nodes": 8, "graph.spec": "regular:3"}
-    for setting, steps in ((False, 800), (True, 800), (True, 1000)):
+    for setting, steps in ((False, 800), (True, 800), (True, 1050)):
         summaries = []
         for seed in SEEDS:
             hops = _diameter(seed)

@@ -21,6 +21,8 @@ from decentralized.protocol.rounds import AHEAD
 from decentralized.protocol.routes import CLOSING, FINISHED
 from decentralized.protocol.transfer import COMMON
 
+_LARGE = 2**24  # bytes in a model whose updates would pile up at the inner nodes of a tree
+
 
 class CommonExchange(UpdateExchange):
     """Besides its rounds: the start, catching up, weights that the user sets, the end, and the state."""
@@ -42,7 +44,7 @@ class CommonExchange(UpdateExchange):
             self._common.digests("frozen")[0].hex(),
         )
         self._make_room()
-        self._rounds.routes.on_tree = self._is_on_one_machine()
+        self._rounds.routes.on_tree = self._uses_a_tree()
         self._rounds.start(history, self.late)
 
     def act(self, action: Request) -> None:
@@ -175,10 +177,11 @@ class CommonExchange(UpdateExchange):
                 self._is_open, self._x = True, None
             yield
 
-    def _is_on_one_machine(self) -> bool:
-        """Then no link is slow, and the CPU that each packet takes counts for more than any link's load."""
+    def _uses_a_tree(self) -> bool:
+        """On one machine no link is slow, and the CPU that each packet takes counts for more than any link's load."""
         config, network = self.connection.config, self.connection.settings
-        return config.host.is_whole and network.lockstep and not (network.emulated or network.overlap)
+        is_plain = network.lockstep and not (network.emulated or network.overlap)
+        return config.host.is_whole and is_plain and self.model.nbytes < _LARGE
 
     def _replaced(self) -> None:
         self._common.changed()

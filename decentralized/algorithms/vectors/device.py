@@ -121,14 +121,11 @@ class Vectors:
         sums = [layer.sum() for layer in magnitudes.split(self._counts(indices))] if len(indices) else []
         *sums, squares = torch.stack([*sums, magnitudes.dot(magnitudes)]).cpu().tolist()
         negative, steps = self.e[indices] < 0, indices.diff(prepend=indices.new_zeros(1))
-        gaps = steps.clamp(max=255).to(torch.uint8).cpu().numpy().astype(np.int64)
-        gaps[gaps == 255] = steps[steps >= 255].cpu().numpy()
-        octets = torch.cat([negative, negative.new_zeros(-len(negative) % 8)]).view(-1, 8)
-        signs = (octets * self._bits).sum(1).to(torch.uint8).cpu().numpy()
+        width = min((2, 4, 8), key=lambda bits: bits * len(steps) + 64 * int((steps >= 2**bits - 1).sum()))
+        gaps = self._fetched(steps.clamp(max=(top := 2**width - 1)), width).astype(np.int64)
+        gaps[gaps == top] = steps[steps >= top].cpu().numpy()
         self._chosen, self._own = (indices, negative), None
-        return Selection(
-            gaps.cumsum(), np.unpackbits(signs, count=len(gaps)) > 0, np.array(sums, np.float32), squares
-        )
+        return Selection(gaps.cumsum(), self._fetched(negative, 1) > 0, np.array(sums, np.float32), squares)
 
     def recognize(self, update: Payload) -> None:
         """It was made of the last selection, so its indices and signs need not cross back."""
@@ -227,10 +224,28 @@ class Vectors:
         count = int(np.count_nonzero(symbols != SKIP))
         if (last := int(symbols.sum(dtype=np.int64)) + count - 1) >= len(self.z):
             raise WireError(f"index {last} is outside a vector of {len(self.z)}")
-        gaps = self._moved(symbols)
+        gaps = self._moved_in_bits(symbols)
         indices = (gaps + (named := gaps != SKIP)).cumsum(0).sub_(1)[named]
         bits = self._moved(np.frombuffer(update["signs"], np.uint8))[:, None] & self._bits
         return indices, bits.view(-1)[:count] > 0
 
     def _moved(self, data: np.ndarray) -> Tensor:
         return torch.from_numpy(data.copy()).to(self.z.device)
+
+    def _moved_in_bits(self, symbols: np.ndarray) -> Tensor:
+        """Most gaps are small. So all cross in a few bits, and those that do not fit cross again in full."""
+        if not len(symbols) or np.mean(symbols >= 15) > 0.5:
+            return self._moved(symbols)
+        width = min((1, 2, 4), key=lambda bits: bits + 8 * np.mean(symbols >= 2**bits - 1))
+        top, shifts = 2**width - 1, np.arange(0, 8, width, dtype=np.uint8)
+        cut = np.pad(np.minimum(symbols, top), (0, -len(symbols) % len(shifts))).reshape(-1, len(shifts))
+        packed = self._moved(np.bitwise_or.reduce(cut << shifts, axis=1))
+        gaps = (packed[:, None] >> self._moved(shifts)).view(-1)[: len(symbols)] & top
+        return gaps.masked_scatter_(gaps == top, self._moved(symbols[symbols >= top]))
+
+    def _fetched(self, numbers: Tensor, width: int) -> np.ndarray:
+        """They cross in so many bits each."""
+        shifts = np.arange(0, 8, width, dtype=np.uint8)
+        cut = torch.cat([numbers, numbers.new_zeros(-len(numbers) % len(shifts))]).to(torch.uint8)
+        packed = (cut.view(-1, len(shifts)) << self._moved(shifts)).sum(1).to(torch.uint8).cpu().numpy()
+        return (packed[:, None] >> shifts).ravel()[: len(numbers)] & (2**width - 1)
