@@ -36,7 +36,7 @@ def loop(nodes: int, *arguments: str, flags: tuple[str, ...] = ()) -> list[dict[
 
 def memory() -> None:
     print_row(["16M parameters", "Neighbours", "Peak over training alone, in float32 copies"], header=True)
-    for peer, nodes in (*((peer, 2) for peer in PEERS), ("join", 2), ("join", 6), ("join", 12)):
+    for peer, nodes in (*((peer, 2) for peer in PEERS), ("join", 2), ("join", 5), ("join", 12)):
         found = loop(nodes, "--model=wide", f"--peer={peer}", "--rounds=10", "--checkpoints")
         print_row([peer, nodes - 1, f"{max(node['copies'] for node in found):.2f}"])
 
@@ -52,7 +52,7 @@ def gpt() -> None:
 
 def crossing() -> None:
     print_row(["Neighbours", "Bytes to and from the device in a round, over the model's"], header=True)
-    for nodes in (2, 6):
+    for nodes in (2, 5):
         found = loop(nodes, "--model=wide", "--rounds=4", "--device", "--local-steps=2")
         print_row([nodes - 1, f"{max(node['crossed'] for node in found):.3f}"])
 

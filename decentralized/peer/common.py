@@ -178,7 +178,7 @@ class CommonExchange(UpdateExchange):
             yield
 
     def _uses_a_tree(self) -> bool:
-        """On one machine no link is slow, and the CPU that each packet takes counts for more than any link's load."""
+        """On one machine no link is slow, and the CPU that a packet takes counts for more than any load."""
         config, network = self.connection.config, self.connection.settings
         is_plain = network.lockstep and not (network.emulated or network.overlap)
         return config.host.is_whole and is_plain and self.model.nbytes < _LARGE

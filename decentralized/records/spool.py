@@ -6,7 +6,7 @@ from typing import Any
 
 from decentralized.errors import NodeError
 
-_IN_MEMORY = 2**22  # bytes
+_IN_MEMORY = 2**20  # bytes
 
 
 class Spool(SpooledTemporaryFile[bytes]):

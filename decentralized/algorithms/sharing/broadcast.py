@@ -24,8 +24,7 @@ LEAST_BUDGET = 12_000  # bytes a round, so that a small model shares a larger pa
 
 _HEADERS = 125  # bytes that an update takes beside its payload, if it travels in a packet of its own
 _SIGNATURE = 66  # and in an open network
-_OPEN_DEGREE = 4  # there the budget is that of the default graph
-_MOST_DEGREE = 5  # more neighbours bring no larger budget, and so take no more memory
+_MOST_DEGREE = 4  # the default graph's. More neighbours bring no larger budget, and so take no more memory.
 _FEW = 500  # values. Beyond these and a quarter of the model, one magnitude would not fit them all.
 _MANY = 16  # nodes. With more, updates would get too small, so the budget grows a little.
 _NOTHING = Selection(np.empty(0, np.int64), np.empty(0, bool), np.empty(0, np.float32), 0.0)
@@ -102,7 +101,7 @@ class Broadcast(SignedTopK):
         elif budget := self.settings.budget:
             room = max(budget // others - buffers, SMALLEST_MESSAGE)
         else:
-            degree = min(others, _OPEN_DEGREE) if context.is_open else min(context.degree, _MOST_DEGREE)
+            degree = min(others if context.is_open else context.degree, _MOST_DEGREE)
             total = max(4 * len(self.z) * degree / FEWER_BYTES, LEAST_BUDGET)
             total *= max(1.0, nodes / _MANY) ** 0.25
             each = 0.98 * total / others - _HEADERS - _SIGNATURE * context.is_open
