@@ -36,8 +36,17 @@ class Settings(BaseModel):
             if key in folded:
                 raise _BadKey(written, "given twice, in different spellings")
             choices = _choices(cls.model_fields[key].annotation) if key in cls.model_fields else []
-            folded[key] = value.lower() if isinstance(value, str) and value.lower() in choices else value
+            folded[key] = (
+                value.lower() if isinstance(value, str) and value.lower() in choices else plain(value)
+            )
         return folded
+
+
+def plain(value: Any) -> Any:
+    """With Python's numbers and lists in place of NumPy's."""
+    if type(value) in (list, tuple):
+        return type(value)(map(plain, value))
+    return value.tolist() if type(value).__module__ == "numpy" and hasattr(value, "tolist") else value
 
 
 def flatten(tables: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

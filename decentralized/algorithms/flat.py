@@ -1,17 +1,18 @@
-"""A model as one float32 vector."""
+"""Tensors as one vector of real numbers, and as bytes."""
 
+import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from fnmatch import fnmatchcase
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import IO, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from decentralized.errors import InputError, WireError, suggest
+from decentralized.errors import WireError
 
 BUCKET = 2**19  # weights that are handled at once
 _ON_DEVICE = 2**24  # there each operation has a price, whatever its size
@@ -39,13 +40,21 @@ class Flat:
     With `alias`, contiguous float32 CPU tensors are moved into the vector, and reading and writing cost
     nothing. Each still has a storage of its own, so `torch.save` and safetensors see no sharing. If any is
     another kind (bf16, channels-last, CUDA), `read` and `write` copy, and only they make the vector.
+    A complex tensor has a last axis for its two parts.
     """
 
     def __init__(self, tensors: Iterable[tuple[str, Tensor]], *, alias: bool) -> None:
-        named = list(tensors)
+        self.segments: list[Segment] = []
+        self.hold(list(tensors), alias=alias)
+
+    def hold(self, named: Sequence[tuple[str, Tensor]], *, alias: bool) -> None:
+        """These, in place of the last."""
+        for name in ("vector", "array", "_windows"):
+            vars(self).pop(name, None)
         self.tensors = [tensor for _, tensor in named]
-        self.segments = [Segment(name, tuple(tensor.shape)) for name, tensor in named]
-        self._sizes = [tensor.numel() for tensor in self.tensors]
+        self.segments[:] = [Segment(name, tuple(real(tensor).shape)) for name, tensor in named]
+        self._sizes = [math.prod(segment.shape) for segment in self.segments]
+        self.spans = [slice(*ends) for ends in pairwise(accumulate(self._sizes, initial=0))]
         self._addresses: list[int] | None = None
         if alias and all(t.is_cpu and t.dtype == torch.float32 and t.is_contiguous() for t in self.tensors):
             for tensor, window in zip(self.tensors, self._windows, strict=True):
@@ -71,7 +80,13 @@ class Flat:
     @property
     def is_coarse(self) -> bool:
         """Whether some tensor would round away what float32 keeps."""
-        return any(tensor.itemsize < 4 for tensor in self.tensors)
+        return any(tensor.dtype.to_real().itemsize < 4 for tensor in self.tensors)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of a vector that rounds no tensor."""
+        is_fine = any(tensor.dtype.to_real() == torch.float64 for tensor in self.tensors)
+        return torch.float64 if is_fine else torch.float32
 
     def split(self, vector: Tensor) -> list[Tensor]:
         """Views of `vector` in the tensors' shapes."""
@@ -82,7 +97,7 @@ class Flat:
         start = 0
         for layer, tensor in enumerate(self.tensors):
             row = 0
-            for piece in buckets(tensor):
+            for piece in buckets(real(tensor)):
                 rows = slice(row, row := row + len(piece))
                 yield Piece(piece, slice(start, start := start + piece.numel()), layer, rows)
 
@@ -92,8 +107,8 @@ class Flat:
             vector[piece.span].view(piece.tensor.shape).copy_(piece.tensor)
         return vector
 
-    def copy(self, device: torch.device | str = "cpu") -> Tensor:
-        return self.copy_into(torch.empty(len(self), dtype=torch.float32, device=device))
+    def copy(self, device: torch.device | str = "cpu", dtype: torch.dtype | None = None) -> Tensor:
+        return self.copy_into(torch.empty(len(self), dtype=dtype or self.dtype, device=device))
 
     def assign(self, vector: Tensor) -> None:
         """From a flat vector on any device."""
@@ -103,7 +118,7 @@ class Flat:
     def read(self) -> Tensor:
         """Bring `vector` up to date with the tensors, and return it."""
         for tensor, window in self._apart():
-            window.copy_(tensor.detach())
+            window.copy_(tensor)
         return self.vector
 
     def write(self, vector: Tensor) -> Tensor:
@@ -111,10 +126,18 @@ class Flat:
         if vector is not self.vector:
             self.vector.copy_(vector)
         for tensor, window in self._apart():
-            tensor.detach().copy_(window)
+            tensor.copy_(window)
             if tensor.dtype != torch.float32:
-                window.copy_(tensor.detach())
+                window.copy_(tensor)
         return self.vector
+
+    def move(self, vector: Tensor) -> Tensor:
+        """Like `write`, but float64 keeps what float32 cannot tell, so that small steps add up."""
+        rests = [(t, (t - t.float()).nan_to_num_(0, 0, 0)) for t, _ in self._apart() if t.itemsize > 4]
+        self.write(vector)
+        for tensor, rest in rests:
+            tensor.add_(rest)
+        return self.read() if rests else self.vector
 
     def add(self, vector: Tensor, scale: float) -> None:
         """Add `scale * vector` to the tensors."""
@@ -127,85 +150,25 @@ class Flat:
     @contextmanager
     def holding(self, vector: Tensor) -> Iterator[None]:
         """Set the tensors for a while."""
-        kept = self.read().clone()
+        kept = self.copy()
         self.write(vector)
         try:
             yield
         finally:
-            self.write(kept)
+            self.assign(kept)
+            self.read()
 
     @cached_property
     def _windows(self) -> list[Tensor]:
         return self.split(self.vector)
 
     def _apart(self) -> Iterable[tuple[Tensor, Tensor]]:
-        return () if self.is_aliased else zip(self.tensors, self._windows, strict=True)
+        return () if self.is_aliased else zip(map(real, self.tensors), self._windows, strict=True)
 
 
-class FlatModel:
-    """A model's state in groups, tied tensors once.
-
-    `weights` are the trainable parameters. `buffers` are the float buffers, such as BatchNorm's
-    statistics. `fixed` is what no round touches: frozen parameters, and integer and bool buffers.
-    `base` is the frozen model under peft's adapters, which does not even travel to a new node.
-
-    The layers that `private` names are in no group, and with `private_buffers` no buffer is.
-    """
-
-    def __init__(self, model: nn.Module, private: Sequence[str] = (), private_buffers: bool = False) -> None:
-        model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper would prefix every name
-        parameters = dict(model.named_parameters())
-        for name, parameter in parameters.items():
-            if nn.parameter.is_lazy(parameter):
-                raise InputError(f"the parameter {name} has no shape yet: run one batch before joining")
-            if parameter.requires_grad and not parameter.is_floating_point():
-                raise InputError(f"the parameter {name} is {parameter.dtype}; only real floats can be shared")
-        saved = model.state_dict().keys()  # other buffers are caches, which a module rebuilds at will
-        self._model, self._trainable = model, [p for p in parameters.values() if p.requires_grad]
-        home = _named(model, private)
-        parameters = {name: p for name, p in parameters.items() if id(p) not in home}
-        buffers = {
-            name: buffer
-            for name, buffer in model.named_buffers()
-            if name in saved and id(buffer) not in home and not private_buffers
-        }
-        self._buffer_names = [name for name, buffer in buffers.items() if _averages(buffer)]
-        self.weights = Flat(((n, p) for n, p in parameters.items() if p.requires_grad), alias=True)
-        if not len(self.weights):
-            raise InputError("the model has no trainable parameters" + " but private ones" * bool(private))
-        frozen, under = (
-            {name: p for name, p in parameters.items() if not p.requires_grad},
-            under_adapters(model),
-        )
-        # peft keeps the original of a layer that it trains whole, such as a random head, unused.
-        used = {id(p) for name, p in under.items() if ".original_module." not in name}
-        self.base = {name: p for name, p in frozen.items() if id(p) in used}
-        self.fixed: dict[str, Tensor] = {name: p for name, p in frozen.items() if name not in under}
-        self.fixed |= {name: buffer for name, buffer in buffers.items() if name not in self._buffer_names}
-        self._buffers = Flat(((name, model.get_buffer(name)) for name in self._buffer_names), alias=False)
-        self._buffers.read()
-
-    @property
-    def buffers(self) -> Flat:
-        """Looked up anew each time, because a module may replace a buffer rather than update it."""
-        self._buffers.tensors = [self._model.get_buffer(name) for name in self._buffer_names]
-        return self._buffers
-
-    def tensors(self) -> dict[str, Tensor]:
-        """All that is neither base nor private, by name."""
-        groups = (self.weights, self.buffers)
-        shared = {s.name: t for group in groups for s, t in zip(group.segments, group.tensors, strict=True)}
-        return shared | self.fixed
-
-    @property
-    def nbytes(self) -> int:
-        """Of `tensors`."""
-        return sum(tensor.nbytes for tensor in self.tensors().values())
-
-    def trainable(self, vector: Tensor) -> Tensor:
-        """A copy of a shared vector, with the private parameters put in their places."""
-        pieces = dict(zip(map(id, self.weights.tensors), self.weights.split(vector), strict=True))
-        return torch.cat([pieces.get(id(p), p.detach()).to(vector).reshape(-1) for p in self._trainable])
+def real(tensor: Tensor) -> Tensor:
+    """A view that autograd does not see: a graph that is still to be used stays valid when it is written."""
+    return torch.view_as_real(tensor.data) if tensor.is_complex() else tensor.data
 
 
 def under_adapters(model: nn.Module) -> dict[str, Tensor]:
@@ -217,7 +180,8 @@ def under_adapters(model: nn.Module) -> dict[str, Tensor]:
 
 def raw_bytes(tensor: Tensor) -> memoryview:
     """A tensor's elements in row-major order, whatever its device, dtype and layout."""
-    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
+    octets = tensor.detach().cpu().resolve_conj().contiguous().reshape(-1).view(torch.uint8)
+    return np.from_dlpack(octets).data  # after `numpy()`, the tensor could never be resized
 
 
 def buckets(tensor: Tensor) -> Sequence[Tensor]:
@@ -232,8 +196,12 @@ def raw_pieces(tensors: Iterable[Tensor]) -> Iterator[memoryview]:
     return (raw_bytes(piece) for tensor in tensors for piece in buckets(tensor))
 
 
-def fill(tensors: Sequence[Tensor], file: IO[bytes]) -> None:
-    """From their `raw_bytes` in the rest of a file that came over the network. All change, or none."""
+def fill(tensors: Sequence[Tensor], file: IO[bytes], unchecked: Iterable[Tensor] = ()) -> None:
+    """From their `raw_bytes` in the rest of a file that came over the network. All change, or none.
+
+    Only those in `unchecked` may go from finite to not finite.
+    """
+    free = set(unchecked)
     start, size = file.tell(), sum(tensor.nbytes for tensor in tensors)
     if (found := file.seek(0, os.SEEK_END) - start) != size:
         raise WireError(f"a model of {found} bytes, not {size}: do the dtypes differ?")
@@ -244,7 +212,7 @@ def fill(tensors: Sequence[Tensor], file: IO[bytes]) -> None:
                 new = torch.frombuffer(bytearray(file.read(old.nbytes)), dtype=old.dtype).view(old.shape)
                 if writes:
                     old.copy_(new)
-                elif not new.isfinite().all() and all(each.isfinite().all() for each in buckets(tensor)):
+                elif tensor not in free and not _is_finite(new) and all(map(_is_finite, buckets(tensor))):
                     raise WireError("a model that is not finite")
 
 
@@ -253,19 +221,7 @@ def as_tensor(array: np.ndarray) -> Tensor:
     return torch.from_numpy(array if array.flags.writeable else array.copy())
 
 
-def _named(model: nn.Module, patterns: Sequence[str]) -> set[int]:
-    """The ids of the tensors that a pattern names, by their own name or by that of a module around them."""
-    named = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
-    found: set[int] = set()
-    for pattern in patterns:
-        hits = {id(t) for name, t in named if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}
-        if not hits:
-            layers = {name.rpartition(".")[0] or name for name, _ in named}
-            raise InputError(f"no layer of the model is named {pattern!r}. {suggest(pattern, layers):.300}")
-        found |= hits
-    return found
-
-
-def _averages(buffer: Tensor) -> bool:
-    """An attention mask of -inf is a constant, not a statistic."""
-    return buffer.is_floating_point() and not bool(buffer.isinf().any())
+def _is_finite(tensor: Tensor) -> bool:
+    return bool(
+        (tensor.float() if tensor.itemsize == 1 else tensor).isfinite().all()
+    )  # float8 has no such test

@@ -29,9 +29,16 @@ class Step:
     """One local step. The gradients are in `weights.tensors`, on the model's device."""
 
     def __init__(
-        self, weights: Flat, optimizer: torch.optim.Optimizer, x: Tensor | Callable[[], Tensor]
+        self,
+        weights: Flat,
+        optimizer: torch.optim.Optimizer,
+        x: Tensor | Callable[[], Tensor],
+        optimizers: Any = None,
     ) -> None:
         self.weights, self.optimizer, self._x = weights, optimizer, x
+        self.optimizers = (
+            optimizers or optimizer
+        )  # all of the loop's, with the `state` and `state_dict` of one
 
     @property
     def x(self) -> Tensor:

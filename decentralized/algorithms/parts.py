@@ -10,8 +10,9 @@ import numpy as np
 from torch import Tensor
 
 from decentralized import settings, usercode
-from decentralized.algorithms.flat import FlatModel, Segment
+from decentralized.algorithms.flat import Segment
 from decentralized.algorithms.hooks import Hooks
+from decentralized.algorithms.model import FlatModel
 from decentralized.codecs.entropy import Buffer
 from decentralized.errors import InputError, suggest
 

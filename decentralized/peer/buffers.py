@@ -1,58 +1,88 @@
-"""The float buffers of the common model, such as BatchNorm's statistics."""
+"""Float buffers on their way, such as BatchNorm's statistics. One that has not changed stays at home."""
 
+from itertools import compress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from decentralized.algorithms.flat import FlatModel, as_tensor
+from decentralized.algorithms.flat import Flat, as_tensor
+from decentralized.algorithms.model import FlatModel
 from decentralized.codecs.entropy import Buffer
-from decentralized.codecs.values import decode_values, encode_values
+from decentralized.codecs.values import decode_values, encode_values, unpack_codes
+
+Changed = list[tuple[slice, Tensor]]  # each buffer's place in the flat vector, and its values
 
 _LATE_GAIN = 0.5  # a mean that comes a round late would make a node's buffers oscillate if it counted in full
 
 
+def encode_changed(buffers: Flat, before: Tensor) -> bytes:
+    """A bit for each buffer, and the values of those that differ from `before`. Nothing if none does."""
+    now, old = buffers.array, before.numpy()
+    flags = [not np.array_equal(now[span], old[span]) for span in buffers.spans]
+    values = (encode_values(now[span]) for span in compress(buffers.spans, flags))
+    return b"".join([np.packbits(flags).tobytes(), *values]) if any(flags) else b""
+
+
+def decode_changed(buffers: Flat, data: Buffer) -> Changed:
+    if not len(data):
+        return []
+    head = -(-len(buffers.spans) // 8)
+    spans = list(compress(buffers.spans, unpack_codes(data[:head], len(buffers.spans), 1)))
+    sizes = [span.stop - span.start for span in spans]
+    values = as_tensor(decode_values(data[head:], sum(sizes)))
+    return list(zip(spans, values.split(sizes), strict=True)) if spans else []
+
+
+def overlaid(own: Tensor, changed: Changed) -> Tensor:
+    theirs = own.clone()
+    for span, values in changed:
+        theirs[span] = values
+    return theirs
+
+
 class CommonBuffers:
-    """They travel whole, and each round's mean replaces the last."""
+    """Those of the common model. Each round's mean replaces the last."""
 
     def __init__(self, model: FlatModel) -> None:
-        self._model = model
+        self._model, self._flat = model, model.buffers
         self.vector = model.buffers.read().clone()
         self.sent: dict[int, Tensor] = {}  # by round, while the steps go on without its mean
-        self._total, self._weight = torch.zeros_like(self.vector), 0.0
+        self._sums: dict[tuple[int, int], tuple[Tensor, float]] = {}  # by span: of values, and of weights
 
-    def encode(self) -> Buffer:
-        return encode_values(self._model.buffers.read().numpy())
+    def encode(self) -> bytes:
+        self._model.buffers.read()
+        return encode_changed(self._flat, self.vector)
 
-    def decode(self, data: bytes) -> Tensor | None:
-        return as_tensor(decode_values(data, len(self.vector))) if data else None
+    def decode(self, data: bytes) -> Changed:
+        return decode_changed(self._flat, data)
 
-    def add(self, theirs: Tensor | None, weight: float) -> None:
-        if theirs is not None:
-            self._total.add_(theirs, alpha=weight)
-            self._weight += weight
+    def add(self, theirs: Changed, weight: float) -> None:
+        for span, values in theirs if weight else ():
+            total, weights = self._sums.get((span.start, span.stop)) or (torch.zeros_like(values), 0.0)
+            self._sums[span.start, span.stop] = total.add_(values, alpha=weight), weights + weight
 
     def end_round(self) -> None:
         """All of its updates have been added."""
-        if self._weight:
-            self.vector.lerp_(self._total.div_(self._weight), min(1.0, self._weight))
-            self._total.zero_()
-            self._weight = 0.0
+        while self._sums:
+            (start, stop), (total, weights) = self._sums.popitem()
+            self.vector[start:stop].lerp_(total.div_(weights), min(1.0, weights))
 
     def fly(self, round: int) -> None:
-        self.sent[round] = self._model.buffers.vector.clone()
+        self.sent[round] = self._flat.vector.clone()
 
     def land(self, round: int) -> None:
         """What the steps have done since that round is kept, and a variance stays positive."""
         if (sent := self.sent.pop(round, None)) is not None and len(sent):
             own = self._model.buffers.read()
             moved = own.add(self.vector - sent, alpha=_LATE_GAIN)
-            self._model.buffers.write(torch.where((moved <= 0) & (own > 0) & (self.vector > 0), own, moved))
+            self._flat.move(torch.where((moved <= 0) & (own > 0) & (self.vector > 0), own, moved))
 
     def settle(self) -> None:
         """The model takes the common ones."""
         self.sent.clear()
-        self._model.buffers.write(self.vector)
+        self._model.buffers.move(self.vector)
 
     def differ(self) -> bool:
         return not torch.equal(self._model.buffers.read(), self.vector)

@@ -1,28 +1,42 @@
 """The common model as it travels to a node that is too far behind for updates."""
 
 import hashlib
+import os
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import msgpack
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
-from decentralized.algorithms.flat import FlatModel, fill, raw_pieces
+from decentralized.algorithms.flat import fill, raw_pieces
+from decentralized.algorithms.model import FlatModel, Layer
+from decentralized.algorithms.sharing.broadcast import Broadcast
 from decentralized.codecs.entropy import Buffer
 from decentralized.errors import WireError
 from decentralized.peer import health
 from decentralized.peer.buffers import CommonBuffers
-from decentralized.protocol.message import unpack
+from decentralized.protocol.message import is_count, unpack
 
 _LENGTH = 8  # bytes
+_PARTS = "z", "buffers", "frozen"
+_DTYPES = {name for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
+_MOST_AXES = 16
+
+
+class Head(NamedTuple):
+    about: Any
+    parts: list[str] | None  # that follow. None if it has left out one that this node lacks.
+    layers: list[Layer]  # of z
+    loose: list[Layer]
 
 
 class CommonModel:
     """All that nodes with the same model have in common, in three parts. A fetch leaves out equal ones."""
 
-    def __init__(self, model: FlatModel, z: Tensor) -> None:
+    def __init__(self, model: FlatModel, sharing: Broadcast) -> None:
         self.buffers = CommonBuffers(model)
-        self._model, self._z = model, z
+        self._model, self._sharing = model, sharing
         self._digests: dict[str, bytes] = {}
 
     def changed(self, frozen: bool = False) -> None:
@@ -30,10 +44,12 @@ class CommonModel:
 
     def digests(self, *names: str) -> list[bytes]:
         """Of the named parts, or of all."""
-        parts = self._parts()
-        for name in set(names or parts) - self._digests.keys():
-            self._digests[name] = health.digest(parts[name])
-        return [self._digests[name] for name in names or parts]
+        for name in set(names or _PARTS) - self._digests.keys():
+            form = {"z": self._model.layers, "buffers": self._loose(), "frozen": list(self._model.frozen)}[
+                name
+            ]
+            self._digests[name] = health.digest(self._tensors(name), msgpack.packb(form))
+        return [self._digests[name] for name in names or _PARTS]
 
     def digest(self) -> bytes:
         return hashlib.sha256(b"".join(self.digests())).digest()[:12]
@@ -41,36 +57,68 @@ class CommonModel:
     def pieces(self, about: Any, theirs: str) -> Iterator[Buffer]:
         """`theirs` has the digests of what the neighbour has already, in hex."""
         self.changed()
-        parts = self._parts()
         sent = [
-            name for name, digest in zip(parts, self.digests(), strict=True) if digest.hex() not in theirs
+            name for name, digest in zip(_PARTS, self.digests(), strict=True) if digest.hex() not in theirs
         ]
-        head = msgpack.packb([about, self.digests(), sent])
+        head = msgpack.packb([about, self.digests(), sent, self._model.layers, self._loose()])
         yield from (len(head).to_bytes(_LENGTH, "little"), head)
-        yield from raw_pieces(tensor for name in sent for tensor in parts[name])
+        yield from raw_pieces(tensor for name in sent for tensor in self._tensors(name))
 
-    def read_head(self, file: IO[bytes], most: int) -> tuple[Any, list[str] | None]:
-        """Returns `about`, and the parts that follow: None if it has left out one that this node lacks."""
+    def read_head(self, file: IO[bytes], most: int) -> Head:
+        size = file.seek(0, os.SEEK_END)
         file.seek(0)
         match unpack(file.read(min(int.from_bytes(file.read(_LENGTH), "little"), most))):
-            case [about, [bytes(), bytes(), bytes()] as digests, list() as sent]:
-                theirs = dict(zip(self._parts(), digests, strict=True))
-                lacks = any(name not in sent and self.digests(name) != [theirs[name]] for name in theirs)
-                return about, None if lacks else [name for name in theirs if name in sent]
+            case [
+                about,
+                [bytes(), bytes(), bytes()] as digests,
+                list() as sent,
+                [_, *_] as layers,
+                list() as loose,
+            ]:
+                theirs = dict(zip(_PARTS, digests, strict=True))
+                if any(name not in sent and self.digests(name) != [theirs[name]] for name in _PARTS):
+                    return Head(about, None, [], [])
+                return Head(
+                    about,
+                    [name for name in _PARTS if name in sent],
+                    read_layers(layers, size) if "z" in sent else self._model.layers,
+                    read_layers(loose, size) if "buffers" in sent else [],
+                )
         raise WireError("a common model of the wrong shape")
 
-    def read_parts(self, file: IO[bytes], names: list[str]) -> None:
-        parts = self._parts()
-        fill([tensor for name in names for tensor in parts[name]], file)
+    def read_parts(self, file: IO[bytes], head: Head) -> None:
+        """The model must have the head's layers by now."""
+        names, loose = head.parts or [], [layer.blank() for layer in head.loose]
+        parts = {name: self._tensors(name) for name in _PARTS} | {"buffers": [self.buffers.vector, *loose]}
+        fill([tensor for name in names for tensor in parts[name]], file, unchecked=loose)
+        own = self._model.loose
+        for layer, values in zip(head.loose, loose, strict=True):
+            if (tensor := own.get(layer.name)) is not None:
+                (tensor if tensor.shape == values.shape else tensor.resize_(values.shape)).data.copy_(values)
         self.changed(frozen="frozen" in names)
 
-    def _parts(self) -> dict[str, list[Tensor]]:
-        fixed = self._model.fixed.values()
-        return {
-            "z": [self._z],
-            "buffers": [
-                self.buffers.vector,
-                *(tensor for tensor in fixed if not isinstance(tensor, nn.Parameter)),
-            ],
-            "frozen": [tensor for tensor in fixed if isinstance(tensor, nn.Parameter)],
-        }
+    def _loose(self) -> list[Layer]:
+        return [Layer.of(*named) for named in self._model.loose.items()]
+
+    def _tensors(self, part: str) -> list[Tensor]:
+        if part == "buffers":
+            return [self.buffers.vector, *self._model.loose.values()]
+        return [self._sharing.z] if part == "z" else list(self._model.frozen.values())
+
+
+def read_layers(told: list[Any], size: float) -> list[Layer]:
+    """They must fit into `size` bytes."""
+    layers = []
+    for each in told:
+        match each:
+            case [str() as name, [*shape], str() as dtype] if (
+                dtype in _DTYPES
+                and len(shape) <= _MOST_AXES
+                and all(is_count(n) and n <= size for n in shape)
+            ):
+                layers.append(Layer(name, tuple(shape), dtype))
+            case _:
+                raise WireError("a layer of the wrong shape")
+    if sum(layer.nbytes for layer in layers) > size or len(set(layers)) < len(layers):
+        raise WireError("layers that do not fit the model that has come")
+    return layers

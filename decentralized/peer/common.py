@@ -1,19 +1,22 @@
 """Rounds in which every node adds every node's update to one common model."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import zip_longest
 from typing import Any
 
 import msgpack
 import torch
 from torch import Tensor
 
-from decentralized.algorithms.flat import FlatModel, raw_bytes
-from decentralized.errors import WireError
+from decentralized.algorithms.flat import raw_bytes
+from decentralized.algorithms.model import FlatModel, Layer
+from decentralized.errors import NodeError, WireError
 from decentralized.peer.connection import Connection
+from decentralized.peer.exchange import NOTHING
 from decentralized.peer.hooks import HookList
-from decentralized.peer.updates import HEAD, UpdateExchange
+from decentralized.peer.updates import UpdateExchange
 from decentralized.protocol.actions import Backlog, Fetched, Request, Wanted
 from decentralized.protocol.history import Base, History
 from decentralized.protocol.message import unpack
@@ -35,13 +38,12 @@ class CommonExchange(UpdateExchange):
     def enter(self) -> None:
         if self.alone:
             return
-        self._rounds.relay.largest = self._sharing.largest + 4 * len(self.model.buffers) + HEAD
+        self._make_room()
         history = self._rounds.read_history(self._saved) if self._saved else self._new_history(0, 0)
         self._rounds.spool, self._rounds.digests = (
             self.connection.spool,
             self._common.digests("frozen")[0].hex(),
         )
-        self._make_room()
         self._rounds.routes.on_tree = self._is_on_one_machine()
         self._rounds.start(history, self.late)
 
@@ -51,7 +53,7 @@ class CommonExchange(UpdateExchange):
                 self._take(action.until)
         elif isinstance(action, Fetched):
             try:
-                with action.file, self._changing():
+                with action.file:
                     self._adopt(action)
             except WireError as error:
                 self._machine.links.refuse(action.neighbour, error)
@@ -85,7 +87,7 @@ class CommonExchange(UpdateExchange):
     def _replace(self, together: bool) -> None:
         if together or self.late or not self.is_ending:
             return super()._replace(together)
-        self._proposal = [tensor.detach().to("cpu", copy=True) for tensor in self.model.tensors().values()]
+        self._proposal = [tensor.detach().to("cpu", copy=True) for tensor in self.model.tensors()]
         self._buffers.settle()
 
     def line_up(self, round: int) -> None:
@@ -145,6 +147,7 @@ class CommonExchange(UpdateExchange):
         history = bytearray(msgpack.packb(None if self.alone else self._rounds.history.state(self._flying)))
         own = {
             "history": torch.frombuffer(history, dtype=torch.uint8),
+            "layers": [list(layer) for layer in self.model.layers],
             "peers": list(self._peers),
             "idle": sorted(self._idle_nodes),
             "heard": [[node, *told] for node, told in self._heard.items()],
@@ -154,8 +157,9 @@ class CommonExchange(UpdateExchange):
         return super().state_dict() | {"common": own | self._buffers.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
         own = state["common"]
+        self._lay_out([Layer(name, tuple(shape), dtype) for name, shape, dtype in own["layers"]])
+        super().load_state_dict(state)
         self._saved, self._flying = unpack(raw_bytes(own["history"])), own["flying"]
         self._idle_nodes = set(own["idle"])
         self._peers.clear()
@@ -174,6 +178,41 @@ class CommonExchange(UpdateExchange):
                 stack.callback(setattr, self, "_is_open", False)
                 self._is_open, self._x = True, None
             yield
+
+    def _grow(self, layers: Sequence[Layer]) -> None:
+        """Nodes that do the same in the same round have the same z again. Any other fetches one's."""
+        self._ground()
+        self._lay_out(layers)
+        self._replaced()
+
+    def _lay_out(self, layers: Sequence[Layer]) -> None:
+        """The vectors keep what they have of these layers. z takes the others from the model."""
+        model, sharing, correction = self.model, self._sharing, self.hooks.learner
+        if layers == model.layers:
+            return
+        if self._meeting:
+            self._meeting.close()
+        self._vectors.unfold()
+        old, before = self._vectors, dict(zip(model.layers, model.weights.spans, strict=True))
+        model.lay_out(layers)
+
+        def carried(vector: Tensor, into: Tensor) -> Tensor:
+            for layer, span in zip(layers, model.weights.spans, strict=True):
+                if layer in before:
+                    into[span] = vector[before[layer]]
+            return into
+
+        sharing.lay_out(carried(old.z, model.weights.copy(old.z.device)))
+        carried(old.e, sharing.accumulator)
+        if correction.shift is not None:
+            correction.shift = carried(correction.shift, torch.zeros_like(sharing.z))
+        correction.begin(self._machine.membership.next)
+        self._vectors.lead, self._x, self._pull, self._guess = old.lead, None, None, None
+        self.indices, self.resting = NOTHING, []
+        self._common.changed(frozen=True)
+        self._rounds.digests = self._common.digests("frozen")[0].hex()
+        self._make_room()
+        self.connection.recorder.lay_out(sharing.segments)
 
     def _is_on_one_machine(self) -> bool:
         """Then no link is slow, and the CPU that each packet takes counts for more than any link's load."""
@@ -197,8 +236,8 @@ class CommonExchange(UpdateExchange):
             self.connection.recorder.event(
                 "overruled", None, "it set its weights at its end, but others trained on"
             )
-        elif proposal:
-            for tensor, value in zip(self.model.tensors().values(), proposal, strict=True):
+        elif proposal and [t.shape for t in proposal] == [t.shape for t in self.model.tensors()]:
+            for tensor, value in zip(self.model.tensors(), proposal, strict=True):
                 tensor.detach().copy_(value)
             super()._replace(together=False)
         self._rounds.digests = b"".join(self._common.digests()).hex()
@@ -206,22 +245,33 @@ class CommonExchange(UpdateExchange):
 
     def _adopt(self, fetched: Fetched) -> None:
         rounds, before = self._rounds, self._rounds.history
-        match self._common.read_head(fetched.file, self._machine.links.limit):
-            case [state, bytes() as digest], parts:
-                history = rounds.read_history(state)
+        head = self._common.read_head(fetched.file, self._machine.links.limit)
+        match head.about:
+            case [state, bytes() as digest]:
+                history = rounds.read_history(state, self._machine.links.limit)
             case _:
                 raise WireError("a common model of the wrong shape")
-        if parts is None or [*history.rank(), digest] <= [*before.rank(), rounds.routes[self._node].digest]:
+        if head.parts is None or [*history.rank(), digest] <= [
+            *before.rank(),
+            rounds.routes[self._node].digest,
+        ]:
             rounds.ask_again()
             return
-        self._common.read_parts(fetched.file, parts)
-        if history.rank() != before.rank():
-            self.connection.recorder.event(
-                "joined", None, "took a neighbour's common model in place of its own"
+        if head.layers != self.model.layers and (reason := self.hooks.why_layers_are_fixed()):
+            odd = next(a or b for a, b in zip_longest(head.layers, self.model.layers) if a != b)
+            raise NodeError(
+                f"with {reason}, all nodes must train the same layers, made in the same order. "
+                f"They differ at {odd.name!r:.80}."
             )
-            self._was_replaced, self._vectors.ahead = True, None
-            self._sharing.accumulator.zero_()
-            self._sharing.sent.clear()
-            if history.base.generation != before.base.generation:
-                self.hooks.correction.forget()
-            rounds.adopt(history)
+        self._lay_out(head.layers)
+        with self._changing():
+            self._common.read_parts(fetched.file, head)
+            if history.rank() != before.rank():
+                detail = "took a neighbour's common model in place of its own"
+                self.connection.recorder.event("joined", None, detail)
+                self._was_replaced, self._vectors.ahead = True, None
+                self._sharing.accumulator.zero_()
+                self._sharing.sent.clear()
+                if history.base.generation != before.base.generation:
+                    self.hooks.correction.forget()
+                rounds.adopt(history)

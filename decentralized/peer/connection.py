@@ -21,6 +21,7 @@ from decentralized.protocol.message import Message
 from decentralized.protocol.settings import NetworkSettings
 from decentralized.records.gathered import read_gathered
 from decentralized.records.spool import Spool
+from decentralized.settings import plain
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -66,9 +67,9 @@ class Connection:
         if self.machine.membership.identity or name[:100] in agreements.settled:
             raise InputError(f"all_gather({name!r}): call it before join, and once for each name")
         try:
-            if len(packed := msgpack.packb([True, value])) > LARGEST_VALUE:
+            if len(packed := msgpack.packb([True, value], default=plain)) > LARGEST_VALUE:
                 raise ValueError(f"it takes more than {LARGEST_VALUE:,} bytes")
-            msgpack.unpackb(packed)  # the keys of a dict must be text
+            _, value = msgpack.unpackb(packed)  # the keys of a dict must be text
         except (TypeError, ValueError, OverflowError) as error:
             raise InputError(f"all_gather({name!r}): cannot send this value: {error}") from None
         self.await_members()

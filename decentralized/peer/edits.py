@@ -31,7 +31,7 @@ def _watch_optimizers() -> None:
 
 
 class Edits:
-    def __init__(self, model: nn.Module, shared: list[Tensor], own: Optimizer | None) -> None:
+    def __init__(self, model: nn.Module, shared: list[Tensor], own: list[Optimizer]) -> None:
         self._shared, self._own = set(map(id, shared)), own
         layers = [layer for layer in model.modules() if self._holds(layer.parameters(recurse=False))]
         self._handles = [layer.register_load_state_dict_post_hook(_note) for layer in layers]
@@ -42,7 +42,7 @@ class Edits:
     def note(self, actor: Optimizer | nn.Module) -> None:
         if isinstance(actor, nn.Module):
             self._edit = "loaded" if self._holds(actor.parameters(recurse=False)) else self._edit
-        elif actor is not self._own and any(self._holds(group["params"]) for group in actor.param_groups):
+        elif actor not in self._own and any(self._holds(group["params"]) for group in actor.param_groups):
             self._edit = self._edit or "trained"
 
     def take(self) -> str | None:

@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from decentralized.algorithms.flat import FlatModel, raw_pieces
+from decentralized.algorithms.flat import raw_pieces
 from decentralized.algorithms.hooks import is_lending
+from decentralized.algorithms.model import FlatModel, Layer
 from decentralized.algorithms.safeguards import WITHHELD
 from decentralized.codecs.entropy import Buffer
 from decentralized.errors import NodeError
@@ -43,6 +44,7 @@ class Exchange(ABC):
         self.late = False  # its script began after the others had trained
         self.is_new = False  # it has taken a model that the others have trained, and has had no round since
         self.is_ending = False
+        self.resting: list[slice] = []  # the layers that were frozen all through the round's steps
         self.watch = health.DivergenceWatch()
         self.runaways: set[int] = set()  # the nodes that have withheld an update, as far as this one knows
         # Of the round that has begun:
@@ -61,6 +63,9 @@ class Exchange(ABC):
     def finish(self, round: int) -> dict[str, Any]:
         """Waits for the others, and leaves the next x in the model. Returns the round's metrics."""
         weights = self._finish(round)
+        if (shift := self.hooks.learner.shift) is not None:
+            for span in self.resting:
+                shift[span] = 0
         self.is_new = False
         return self._metrics | self.hooks.metrics() | {"neighbours": len(weights), "weights": weights}
 
@@ -71,7 +76,7 @@ class Exchange(ABC):
         """Do what the protocol asks of the peer."""
         if isinstance(action, Wanted) and action.kind == MODEL and not self._machine.transfer.repeats(action):
             with self.model.weights.holding(self.start()) if self._protected else nullcontext():
-                self._lend(action, raw_pieces(self.model.tensors().values()))
+                self._lend(action, raw_pieces(self.starting_tensors()))
         elif isinstance(action, Wanted):
             self._machine.transfer.lack(action)
 
@@ -80,9 +85,34 @@ class Exchange(ABC):
         """The user has set the weights, or all nodes have `together`."""
         self._replace(together)
 
+    @exclusive
+    def take_up(self, news: Mapping[Layer, Tensor]) -> None:
+        """Share the parameters that the model has gained, or that have been unfrozen."""
+        added = [layer for layer in news if layer not in self.model.layers]
+        if added and (reason := self.hooks.why_layers_are_fixed()):
+            raise NodeError(
+                f"the parameter {added[0].name} is new or was unfrozen after join, and with {reason} the "
+                "shared layers are fixed. Have it in the model and trainable at join, and freeze it "
+                "afterwards. Or name it in `private`."
+            )
+        are_set = any(map(self.model.is_replaced, news))
+        if added:
+            self._grow([*self.model.layers, *added])
+        else:
+            self.model.lay_out(self.model.layers)
+        if are_set:
+            self._replace(together=False)
+
+    def starting_tensors(self) -> list[Tensor]:
+        """What a new node takes from its neighbour."""
+        return [tensor for _, tensor in sorted(self.model.as_joined().items())]
+
     def meeting(self) -> AbstractContextManager[object]:
         """Around a wait for all nodes, and `line_up`. The weights may hold anything meanwhile."""
         return nullcontext()
+
+    def _grow(self, layers: Sequence[Layer]) -> None:
+        raise NotImplementedError
 
     def _replace(self, together: bool) -> None:
         if self.alone or not self.hooks.sharing.guarded:
@@ -107,7 +137,7 @@ class Exchange(ABC):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """A subclass then sets the model to x, because y has not been protected."""
-        self.model.buffers.write(state["buffers"])
+        self.model.buffers.move(state["buffers"])
         self.hooks.load_state_dict(state)
 
     @abstractmethod

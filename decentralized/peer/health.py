@@ -41,8 +41,8 @@ def _squared_gap(one: Floats, other: Floats) -> float:
     return total
 
 
-def digest(tensors: Iterable[Tensor]) -> bytes:
-    hasher = hashlib.sha256()
+def digest(tensors: Iterable[Tensor], prefix: bytes = b"") -> bytes:
+    hasher = hashlib.sha256(prefix)
     for piece in raw_pieces(tensors):
         hasher.update(piece)
     return hasher.digest()[:12]

@@ -47,6 +47,19 @@ class HookList:
         )
         self.protects = any(kind.protect is not Hooks.protect for kind in protectors)
 
+    @property
+    def learner(self) -> Correction:
+        """The correction itself, also while it warms up."""
+        return self.correction.correction if isinstance(self.correction, WarmUp) else self.correction
+
+    def why_layers_are_fixed(self) -> str | None:
+        """The setting that keeps the shared vector from growing, if any does."""
+        if self.privacy:
+            return "[privacy]"
+        if not self.sharing.common:
+            return "a sharing method other than 'broadcast'"
+        return "this correction" if set(self.learner.state) - {"shift"} else None
+
     def begin(self, round: int) -> None:
         for part in self.all:
             part.begin(round)
@@ -54,7 +67,7 @@ class HookList:
     def protect(self, round: int, x: Tensor, y: Tensor, shifted: bool) -> Tensor:
         """The y to go on with, which is x if a part withholds the update."""
         shift = self.correction.shift if shifted or self.privacy else None
-        shift = shift if shift is None else shift.cpu()
+        shift = shift if shift is None else shift.cpu().float()
         for part in self.all:
             if (passed := part.protect(Update(round, x, y, shift))) is None:
                 return x

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from decentralized.algorithms.parts import Audit, Local
 from decentralized.errors import InputError
@@ -15,6 +15,7 @@ from decentralized.peer.flags import File, Flags
 from decentralized.peer.joining import Joining, tables_at
 from decentralized.peer.loop import Loop, Stateful
 from decentralized.peer.node import Node, launched
+from decentralized.peer.optimizers import Optimizers, unwrapped
 from decentralized.peer.peer import Peer
 from decentralized.peer.rank import Place, own_place
 from decentralized.peer.team.layout import Layout
@@ -22,7 +23,7 @@ from decentralized.peer.team.peer import TeamPeer
 from decentralized.peer.unlaunched import Start
 from decentralized.peer.validation import Validate
 from decentralized.protocol.settings import NetworkSettings
-from decentralized.settings import Settings
+from decentralized.settings import Settings, plain
 
 Table = Mapping[str, Any] | Settings | str | None
 
@@ -48,7 +49,7 @@ def connect(
 
     Pass the result to `join` as `connection`, in place of these arguments. `resume` lets `out` exist.
     """
-    flags = Flags(graph, seed, out, keys, insecure, listen, invite, join, wait_for, expires)
+    flags = Flags(graph, plain(seed), out, keys, insecure, listen, invite, join, plain(wait_for), expires)
     origin = launched.node or Start(flags, own_place())
     settings = NetworkSettings.parse(tables_at(origin, {"network": network}).get("network"), "network")
     node = origin if isinstance(origin, Node) else origin.node(settings, resume)
@@ -58,7 +59,7 @@ def connect(
 
 def join(
     model: nn.Module,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None = None,
     *,
     local_steps: int | None = None,
     auto_sync: bool = True,
@@ -77,7 +78,7 @@ def join(
     stateful: Stateful | Mapping[str, Stateful] | None = None,
     callbacks: Sequence[Callback] = (),
     save: Callable[[Path], object] | None = None,
-    private: str | Sequence[str] = (),
+    private: str | Sequence[str | Tensor | nn.Module] = (),
     samples: int | None = None,
     class_counts: Sequence[int] | None = None,
     loss: Callable[[], Any] | None = None,
@@ -98,6 +99,7 @@ def join(
 ) -> Peer:
     """Meet the neighbours, and gossip after every `local_steps` steps of `optimizer`; by default 5.
 
+    It may be a list, as in a GAN. Optimizers that the loop makes later are followed too.
     Without an optimizer, or with `auto_sync=False`, call `peer.sync()` for each round. Use the result in a
     `with` block.
 
@@ -109,10 +111,11 @@ def join(
     with a `state_dict`, or a dict of such. Or keep your own, and pass a saved `peer.state_dict()` as `state`.
     `save(folder)` writes the model, if the plain `model.safetensors` will not do.
 
-    `private` names layers that stay home. The next five are for the settings that ask for them: `samples`
-    and `class_counts` describe this node's data, `loss()` gives the loss of the model as it stands,
-    `validate()` its scores on held-out samples, and `audit(before, after)` what a change of the trainable
-    parameters reveals.
+    `private` has what stays home: names, tensors or modules.
+
+    The next five are for the settings that ask for them: `samples` and `class_counts` describe this node's
+    data, `loss()` gives the loss of the model as it stands, `validate()` its scores on held-out samples, and
+    `audit(before, after)` what a change of the trainable parameters reveals.
 
     The processes that share a model under DDP or FSDP2 are one node, and each calls `join`. `group` names
     them if the model does not tell.
@@ -120,9 +123,14 @@ def join(
     `graph` to `expires` stand for the launcher's flags under srun or torchrun, or in a script that runs by
     itself; `expires` is in seconds. Under `decentralized launch` the flags count instead.
     """
-    _check_arguments(model, optimizer, local_steps, callbacks, stateful, save=save, validate=validate)
+    given = optimizer if isinstance(optimizer, list | tuple) else [] if optimizer is None else [optimizer]
+    given = list(map(unwrapped, given))
+    local_steps, rounds, seed, wait_for = plain([local_steps, rounds, seed, wait_for])
+    _check_arguments(model, given, local_steps, callbacks, stateful, save=save, validate=validate)
     flags = Flags(graph, seed, out, keys, insecure, listen, invite, join, wait_for, expires)
-    layout, patterns = Layout.of(model, group), _as_patterns(private)
+    layout = Layout.of(model, group)
+    patterns, outside = _read_private(layout.model, private)
+    optimizers = Optimizers(layout.model, given, outside) if given else None
     node = _connected.pop(connection, None) if connection else launched.node
     if (node and node.peer) or (connection and not node):
         raise InputError("a launched script can join only once")
@@ -149,9 +157,9 @@ def join(
         "log": log,
         "init": init,
     }
-    steps, local = local_steps or 5 if optimizer else 1, Local.given(samples, class_counts, loss, audit)
+    steps, local = local_steps or 5 if given else 1, Local.given(samples, class_counts, loss, audit)
     stateful = {} if stateful is None else stateful
-    loop = Loop(layout.model, optimizer, steps, auto_sync, rounds, local, stateful, save)
+    loop = Loop(layout.model, optimizers, steps, auto_sync, rounds, local, stateful, save)
 
     def joining(place: Place) -> Joining:
         return Joining(node or Start(flags, place), tables, patterns, state, connection)
@@ -161,25 +169,35 @@ def join(
     return cast(Peer, joining(own_place()).start(loop, validate, callbacks).peer)
 
 
-def _as_patterns(private: Any) -> list[str]:
-    patterns = [private] if isinstance(private, str) else private
-    if not (isinstance(patterns, Sequence) and all(isinstance(pattern, str) for pattern in patterns)):
+def _read_private(model: nn.Module, private: Any) -> tuple[list[str], list[Tensor]]:
+    """The patterns, with the names of the tensors that are the model's; and all tensors."""
+    given = [private] if isinstance(private, str | Tensor | nn.Module) else private
+    if not (
+        isinstance(given, Sequence) and all(isinstance(each, str | Tensor | nn.Module) for each in given)
+    ):
         raise InputError(f"join: private should be names of layers, such as ['head'], not {private!r:.60}")
-    return list(patterns)
+    tensors = [each for each in given if isinstance(each, Tensor)]
+    tensors += [
+        t for each in given if isinstance(each, nn.Module) for t in (*each.parameters(), *each.buffers())
+    ]
+    model, home = getattr(model, "_orig_mod", model), set(tensors)
+    names = [name for name, tensor in (*model.named_parameters(), *model.named_buffers()) if tensor in home]
+    return [*(each for each in given if isinstance(each, str)), *names], tensors
 
 
 def _check_arguments(
-    model: Any, optimizer: Any, local_steps: Any, callbacks: Any, stateful: Any, **functions: Any
+    model: Any, optimizers: list[Any], local_steps: Any, callbacks: Any, stateful: Any, **functions: Any
 ) -> None:
     if not isinstance(model, nn.Module):
         raise InputError(f"join: model should be a torch.nn.Module, not a {type(model).__name__}")
-    if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
-        raise InputError(
-            f"join: optimizer should be a torch.optim.Optimizer, not a {type(optimizer).__name__}"
-        )
+    for optimizer in optimizers:
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise InputError(
+                f"join: optimizer should be a torch.optim.Optimizer, not a {type(optimizer).__name__}"
+            )
     if local_steps is not None and (not isinstance(local_steps, int) or local_steps < 1):
         raise InputError(f"join: local_steps should be a whole number from 1, not {local_steps!r}")
-    if local_steps is not None and optimizer is None:
+    if local_steps is not None and not optimizers:
         raise InputError(
             "join: local_steps counts an optimizer's steps. Pass the optimizer, or call peer.sync()."
         )

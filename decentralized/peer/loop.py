@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 from torch import nn
-from torch.optim import Optimizer
 
 from decentralized.algorithms.parts import Local
 from decentralized.algorithms.randomness import random_state, set_random_state
 from decentralized.errors import NodeError
+from decentralized.peer.optimizers import Optimizers
 from decentralized.records.weights import save_model
 
 
@@ -25,7 +25,7 @@ class Loop:
     """These are arguments of `join`."""
 
     model: nn.Module
-    optimizer: Optimizer | None
+    optimizer: Optimizers | None
     local_steps: int
     auto_sync: bool
     rounds: int | None

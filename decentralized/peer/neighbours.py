@@ -11,15 +11,18 @@ from torch import Tensor
 
 from decentralized.algorithms.corrections.base import Mixed
 from decentralized.algorithms.corrections.drift import DriftBalance
-from decentralized.algorithms.flat import FlatModel, as_tensor
+from decentralized.algorithms.flat import as_tensor
 from decentralized.algorithms.hooks import Note, kept
+from decentralized.algorithms.model import FlatModel
 from decentralized.algorithms.parts import Payload, View
 from decentralized.algorithms.safeguards import WITHHELD
 from decentralized.algorithms.sharing import Sharing
 from decentralized.algorithms.sharing.replicas import OutOfStep
+from decentralized.codecs.entropy import Buffer
 from decentralized.codecs.values import decode_values, encode_values
 from decentralized.errors import NodeError, WireError
 from decentralized.peer import health
+from decentralized.peer.buffers import Changed, decode_changed, encode_changed, overlaid
 from decentralized.peer.connection import Connection
 from decentralized.peer.exchange import NOTHING, Exchange
 from decentralized.peer.hooks import HookList
@@ -35,7 +38,8 @@ class Heard(NamedTuple):
 
     degree: int
     model: View
-    whole: dict[str, View]  # the vectors that travel whole: buffers, and a correction's own
+    buffers: Changed
+    tracked: View | None  # a correction's own vector, which travels whole
     note: Note
     idle: bool  # its steps have moved nothing
     withheld: bool
@@ -47,7 +51,7 @@ class Sent(NamedTuple):
 
     degree: int
     own: Tensor  # the node's side of the mix
-    whole: dict[str, Tensor]
+    tracked: Tensor | None
 
 
 class NeighbourExchange(Exchange):
@@ -59,13 +63,13 @@ class NeighbourExchange(Exchange):
         replicas, network = hooks.sharing.replicas, connection.settings
         self._resync = Resync(self._machine, replicas) if replicas else None
         correction = hooks.correction.settings.part
-        whole = {"buffers": len(model.buffers), "tracked": len(x) * correction.tracks}
-        self._whole = {name: size for name, size in whole.items() if size}
-        self._balance = None
+        self._tracks = correction.tracks
+        self._first_buffers = model.buffers.read().clone()  # those that still are so need not travel
+        self._was_loaded, self._balance = False, None
         if correction.sums_pulls and not network.lockstep:
             self._balance = DriftBalance(connection.config.node, len(x), 2 * network.staleness + 4)
         self._heard: dict[int, Heard] = {}  # the newest of each neighbour since the last mix
-        self._sent = Sent(0, x, {})
+        self._sent = Sent(0, x, None)
         self._generation = 0  # how often the weights have been set. Only nodes that agree in it mix.
         self._behind: dict[int, int] = {}  # messages in a row from a neighbour that has not set them yet
 
@@ -87,6 +91,8 @@ class NeighbourExchange(Exchange):
         """Its rounds never overlap."""
 
     def enter(self) -> None:
+        if not self.is_new and not self._was_loaded:
+            self._first_buffers.copy_(self.model.buffers.read())
         if self._resync:
             self._resync.compare()
 
@@ -124,6 +130,7 @@ class NeighbourExchange(Exchange):
         self.model.weights.write(self.x.copy_(state["x"]))
         super().load_state_dict(state)
         self._heard.clear()
+        self._was_loaded = True
         self._generation = max(self._generation, state["generation"])
         if self._resync and "identity" in state:  # it is no snapshot, after which the rounds would go on
             self._resync.loaded_at = state["round"]
@@ -136,7 +143,7 @@ class NeighbourExchange(Exchange):
         return list(self._machine.rounds.targets(round)), list(self._machine.rounds.sources(round))
 
     def _admit(self) -> None:
-        self.x.copy_(self.model.weights.write(self._sharing.admit(self.x.clone())))
+        self.x.copy_(self.model.weights.move(self._sharing.admit(self.x.clone())))
 
     def _begin(self, round: int, steps: int, moved: bool) -> None:
         weights, size = self.model.weights, None
@@ -173,18 +180,17 @@ class NeighbourExchange(Exchange):
     def _correct(self, mixed: Tensor, pull: Tensor, tracked: Tensor | None, lone: bool) -> None:
         correction = self.hooks.correction
         if lone or self._idle:
-            self.model.weights.write(mixed)
+            self.model.weights.move(mixed)
             correction.forget()
         else:
-            after = self.model.weights.write(correction.steer(self.x, mixed))
+            after = self.model.weights.move(correction.steer(self.x, mixed))
             correction.follow(Mixed(self.x, after, pull, tracked, self.hooks.damping.held))
 
     def _send(self, round: int, y: Tensor, change: Tensor, size: float | None) -> None:
         sharing, degree = self._sharing, self._machine.rounds.degree(round)
         if (weight := self._hold_back()) < 1:
             change.mul_(weight)
-        whole = {"buffers": self.model.buffers.vector} if "buffers" in self._whole else {}
-        whole |= {"tracked": change.clone()} if "tracked" in self._whole else {}
+        tracked = change.clone() if self._tracks else None
         fields: dict[str, object] = {"round": round, "degree": degree}
         fields |= {"size": size, "skew": self.hooks.damping.told} if size is not None else {}
         fields |= {"idle": True} if self._idle and size != WITHHELD else {}
@@ -192,7 +198,9 @@ class NeighbourExchange(Exchange):
         fields |= {"balance": self._balance.entries} if self._balance else {}
         fields |= {"note": note} if (note := self.hooks.note(change)) else {}
         payload, own, indices = sharing.share(y, change, round)
-        encoded = {name: encode_values(vector.numpy()) for name, vector in whole.items()}
+        buffers = encode_changed(self.model.buffers, self._first_buffers)
+        encoded: dict[str, Buffer] = {"buffers": buffers} if buffers else {}
+        encoded |= {} if tracked is None else {"tracked": encode_values(tracked.numpy())}
         self._lap("encode")
 
         def message(parts: Payload) -> Message:
@@ -204,17 +212,17 @@ class NeighbourExchange(Exchange):
         self._lap("send")
         config = self.connection.config
         self.indices = indices if config.schedule.contacts(config.node, round).targets else NOTHING
-        self._sent = Sent(degree, own, whole)
+        self._sent = Sent(degree, own, tracked)
 
     def _hold_back(self) -> float:
         if (weight := self.hooks.damping.weight) < 1:
-            self.model.weights.write(self.model.weights.read().lerp_(self.x, 1 - weight))
+            self.model.weights.move(self.model.weights.read().lerp_(self.x, 1 - weight))
         return weight
 
     def _mix(self, round: int) -> dict[int, float]:
         sharing, mixing, sent = self._sharing, self.hooks.mixing, self._sent
         heard, self._heard, own = dict(sorted(self._heard.items())), {}, sent.own
-        self._sent = Sent(0, self.x, {})
+        self._sent = Sent(0, self.x, None)
         self.hooks.hear({n: message.note for n, message in heard.items()})
         weights = mixing.weights(sent.degree, {n: message.degree for n, message in heard.items()})
         views = {n: heard[n].model for n in weights}
@@ -222,10 +230,8 @@ class NeighbourExchange(Exchange):
         weights = {n: float(checked.get(n, 0.0)) for n in views}
 
         pull = sharing.pull(own, views, weights, mixing.pull)
-        pulls = {
-            name: mixing.pull(vector, {n: heard[n].whole[name] for n in weights}, weights)
-            for name, vector in sent.whole.items()
-        }
+        tracks = {n: view for n in weights if (view := heard[n].tracked)}
+        tracked = None if sent.tracked is None else mixing.pull(sent.tracked, tracks, weights)
         distance, size = health.distance(pull, views, weights), health.norm(own)
         # A resting correction would not match these pulls with their opposites.
         matched = {n: weight for n, weight in weights.items() if not (heard[n].idle or heard[n].withheld)}
@@ -234,8 +240,10 @@ class NeighbourExchange(Exchange):
         booked = self._balance.book(round, own, matched) if self._balance else booked
         y, lone = self.model.weights.vector, not heard and self._is_lone()
         mixed = y if lone and self._idle and sharing.guarded else sharing.settle(own, pull, y)
-        if "buffers" in pulls:
-            self.model.buffers.write(sent.whole["buffers"].add_(pulls["buffers"]))
+        if any(heard[n].buffers for n in weights):
+            mine = (buffers := self.model.buffers).vector
+            theirs = {n: View(overlaid(mine, heard[n].buffers)) for n in weights}
+            buffers.move(mine.add_(mixing.pull(mine, theirs, weights)))
 
         if sharing.guarded:
             skews = [self.hooks.damping.told, *(message.skew for message in heard.values())]
@@ -243,7 +251,7 @@ class NeighbourExchange(Exchange):
             self._damp(
                 0.0 if shift is None else health.norm(shift), self._gone(round, heard), fmean(skews) / 255
             )
-        self._correct(mixed, booked, pulls.get("tracked"), lone)
+        self._correct(mixed, booked, tracked, lone)
         if warning := self.watch.check(max(self._metrics["update_norm"], distance), size):
             self.connection.recorder.event("diverging", None, warning)
         self._metrics["disagreement"] = distance / (size or 1.0)
@@ -307,15 +315,23 @@ class NeighbourExchange(Exchange):
             raise WireError(f"a degree of {degree} among {nodes} nodes")
         skew = min(255, message.get("skew", int)) if "skew" in message.fields else 0
         note = message.get("note", dict) if "note" in message.fields else {}
-        whole, payload = {}, Parts(message.parts)
-        for name, size in self._whole.items():
-            whole[name] = View(as_tensor(decode_values(payload[name], size)))
-            del payload[name]
+        tracked, payload = None, Parts(message.parts)
+        buffers = decode_changed(self.model.buffers, payload.pop("buffers", b""))
+        if self._tracks:
+            tracked = View(as_tensor(decode_values(payload["tracked"], len(self.x))))
+            del payload["tracked"]
         if self._balance:
             self._balance.hear(neighbour, message.fields["round"], message.fields.get("balance"))
         view = self._sharing.receive(neighbour, payload)
         if self._balance:
             self._balance.see(neighbour, message.fields["round"], view.values)
         return Heard(
-            degree, view, whole, note, "idle" in message.fields, message.fields.get("size") == WITHHELD, skew
+            degree,
+            view,
+            buffers,
+            tracked,
+            note,
+            "idle" in message.fields,
+            message.fields.get("size") == WITHHELD,
+            skew,
         )

@@ -81,6 +81,7 @@ class Peer(Resumable):
             raise NodeError("this peer has finished, so it cannot sync")
         given = as_numbers(metrics or {}, "peer.sync")
         self._steps.look()
+        self._steps.survey()
         for callback in self._callbacks.values():
             callback.after_steps(given)
         exchange, round = self._exchange, self.round + 1
@@ -216,6 +217,10 @@ class Peer(Resumable):
 
     def _conclude(self, closing: bool) -> None:
         """Steps that have not filled a round still count, and so do weights that were set after the last."""
+        if self._loop.optimizer:
+            self._loop.optimizer.is_open = False
+        if not (self._concluded or self._deserted):
+            self._steps.survey(only_trained=True)
         if self._hooks.sharing.common and not self._exchange.alone:
             self._exchange.is_ending = True
             self._steps.look(exactly=self._concluded or not self._steps.taken)

@@ -69,6 +69,11 @@ class Recorder:
         for values in early or ():
             self._write(values)
 
+    def lay_out(self, segments: Sequence[Segment]) -> None:
+        """The shared vector has gained layers."""
+        if self._shared:
+            self._shared.lay_out(segments)
+
     def lap(self, phase: str) -> None:
         """The time since the last lap was spent in `phase`."""
         now = self._now()

@@ -50,7 +50,7 @@ class Resumable:
         self._outcome: Outcome | None = None
 
         model, schedule = settings.flatten(loop.model), config.schedule
-        x = model.weights.copy(settings.home(model))
+        x = settings.first_vector(model)
         with self.lock:
             connection.await_members()
             neighbours, size, degree = schedule.neighbours(self.id), schedule.size, schedule.mean_degree

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from decentralized.algorithms import corrections, mixing, sharing
-from decentralized.algorithms.flat import FlatModel
+from decentralized.algorithms.model import FlatModel
 from decentralized.algorithms.participation import ParticipationSettings
 from decentralized.algorithms.privacy.settings import PrivacySettings
 from decentralized.errors import InputError
@@ -113,12 +113,13 @@ class PeerSettings:
     def flatten(self, model: nn.Module) -> FlatModel:
         """Without the tensors that stay home."""
         buffers_stay = self.sharing.buffers == "local" or bool(self.privacy and self.privacy.protects)
-        return FlatModel(model, self.private, private_buffers=buffers_stay)
+        return FlatModel(model, self.private, buffers_stay, by_name=self.sharing.part.common)
 
-    def home(self, model: FlatModel) -> torch.device:
-        """Of the long vectors. Plug-ins, and methods that average with neighbours, need main memory."""
-        follows = self.sharing.part.common and self.correction.part in _ON_ANY_DEVICE
-        return model.weights.tensors[0].device if follows else torch.device("cpu")
+    def first_vector(self, model: FlatModel) -> torch.Tensor:
+        """x. Plug-ins, and methods that average with neighbours, need it in main memory."""
+        weights, common = model.weights, self.sharing.part.common
+        home = weights.tensors[0].device if common and self.correction.part in _ON_ANY_DEVICE else "cpu"
+        return weights.copy(home, None if common else torch.float32)
 
     def check_run(self, nodes: int, rounds: int | None) -> None:
         for registry in REGISTRIES:

@@ -4,7 +4,8 @@ import math
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from decentralized.algorithms.flat import FlatModel, fill
+from decentralized.algorithms.flat import fill
+from decentralized.algorithms.model import FlatModel, Layer
 from decentralized.errors import NodeError, WireError
 from decentralized.peer import health
 from decentralized.peer.exchange import Exchange
@@ -25,13 +26,10 @@ class Plan(NamedTuple):
 
 def identify(model: FlatModel, settings: PeerSettings, schedule: Schedule) -> dict[str, Any]:
     """What two neighbours must have in common."""
-    layers = [
-        f"{name} {list(tensor.shape)} {str(tensor.dtype).removeprefix('torch.')}"
-        for name, tensor in model.tensors().items()
-    ]
+    layers = [str(Layer.of(*named)) for named in model.as_joined().items()]
     tables = {f"{t}.{key}": value for t, table in settings.describe().items() for key, value in table.items()}
     return {
-        "model": layers,
+        "model": sorted(layers) if settings.sharing.part.common else layers,
         "the base model's hash": health.digest(model.base.values()).hex() if model.base else None,
         "the number of nodes": None if schedule.is_open else schedule.size,
         "the graph, or its seed": schedule.fingerprint,
@@ -50,7 +48,7 @@ def agree(exchange: Exchange, identity: dict[str, Any], rounds: list[int], least
     `least`, or the others are already at work, each node takes its own latest, and those behind catch up.
     With `adopt`, fresh nodes take the model of the lowest id.
     """
-    connection, tensors = exchange.connection, exchange.model.tensors().values()
+    connection, tensors = exchange.connection, exchange.starting_tensors()
     machine, node = connection.machine, connection.config.node
     largest = 16 * len(exchange.model.weights) + exchange.model.nbytes
     connection.driver.reserve(machine.links.allow(largest, queued=AHEAD))
@@ -108,7 +106,7 @@ def catch_up(exchange: Exchange, plan: Plan, has_state: bool) -> int | None:
 
 def _fetch_model(exchange: Exchange) -> int | None:
     """Take a neighbour's model. Returns the round after which it stands, or None if no neighbour has one."""
-    machine, tensors = exchange.connection.machine, list(exchange.model.tensors().values())
+    machine, tensors = exchange.connection.machine, exchange.starting_tensors()
     tried: set[int] = set()
     while (source := exchange.wait(machine.membership.find_source(tried))) is not None:
         tried.add(source)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from decentralized.algorithms.hooks import Hooks, Step
@@ -12,6 +12,7 @@ from decentralized.algorithms.sketch import Sketcher
 from decentralized.peer.edits import Edits
 from decentralized.peer.exchange import Exchange
 from decentralized.peer.loop import Loop
+from decentralized.peer.optimizers import After, Before, Optimizers, parameters_of
 
 _JUMP = 3  # between two steps, this many times a round's motion means that the weights were set
 _MOST_SHIFT = 100  # times the step before it
@@ -28,10 +29,10 @@ class Steps:
         self.moved = False  # by this round's steps
         self._exchange, self._weights, hooks = exchange, exchange.model.weights, exchange.hooks
         self._sharing, self._correction, self._parts = hooks.sharing, hooks.correction, hooks.all
-        self._per_round, self._sketcher = loop.local_steps, Sketcher(self._weights)
-        self._edits = (
-            Edits(loop.model, self._weights.tensors, loop.optimizer) if hooks.sharing.guarded else None
-        )
+        self._loop, self._per_round, self._sketch = loop, loop.local_steps, Sketcher(self._weights)
+        self._edits = self._new_edits()
+        self._trained: dict[int, Tensor] = {}  # all that any step has trained, by id
+        self._awake: set[int] = set()  # those of this round
         overlap = exchange.connection.settings.overlap
         early = exchange.can_land and loop.shows_steps and overlap is not True and overlap < loop.local_steps
         self._lands_after = overlap if early else 0  # steps; with 0, at the round's end
@@ -39,20 +40,22 @@ class Steps:
         self._timed = 0  # of the steps, so many have been told to the clock
         self._detoured = False
         self._rates: list[tuple[dict[str, Any], Any]] = []  # each group's own, during a step at another pace
-        self._undo: list[Callable[[], object]] = []
         self._watches = False  # nobody may need to know how the weights move
         self._shift = 0.0  # about its norm
         self._gap: float | None = 0.0  # ‖y − x‖, if that is known
         self._motion = [0.0, 0.0]  # in the last round, and in this one
         self._jumped = [False, False]
 
-    def follow(self, optimizer: Optimizer, then: Callable[[], object] | None) -> None:
+    def follow(self, optimizers: Optimizers, then: Callable[[], object] | None) -> None:
         """`then` is called after the last step of each round."""
-        before, after = map(_uncompiled, self._around(optimizer, then))
-        self._undo = [
-            optimizer.register_step_pre_hook(before).remove,
-            optimizer.register_step_post_hook(after).remove,
-        ]
+        optimizers.follow(*self._around(optimizers, then))
+
+    def survey(self, *, only_trained: bool = False) -> None:
+        """Take up the layers that are new or unfrozen. With `only_trained`, one must have a gradient."""
+        news = {} if self._exchange.alone else self._exchange.model.news()
+        if news and not (only_trained and all(tensor.grad is None for tensor in news.values())):
+            self._exchange.take_up(news)
+            self.begin_round()
 
     def begin_round(self) -> None:
         """The gossip has done with the weights."""
@@ -76,7 +79,7 @@ class Steps:
         if not (jump := self._sketcher.look() or ((exactly or edit) and self._unseen())):
             return
         is_large = (
-            bool(self._undo)
+            bool(self._loop.optimizer)
             and not self._sharing.context.protected
             and jump > (0 if exactly else _JUMP * max(self._motion))
         )
@@ -91,12 +94,18 @@ class Steps:
 
     def end_round(self) -> bool:
         """Returns whether the steps have moved the model. If so, all of the shift has been applied."""
-        self.pass_time(least=not self._undo)
+        self.pass_time(least=not self._loop.optimizer)
         moved = self.moved or not self._watches or bool(self._exchange.distance())
         if moved and self.taken < self._per_round:
             self._add_shift(1 - self.taken / self._per_round)
         if self._detoured and (detour := self._sharing.detour):
             self._weights.add(detour[0], -detour[1])
+        layers, awake, self._awake = (
+            zip(self._weights.tensors, self._weights.spans, strict=True),
+            self._awake,
+            set(),
+        )
+        self._exchange.resting = [span for t, span in layers if not (t.requires_grad or id(t) in awake)]
         self.taken, self._timed, self.moved, self._detoured = 0, 0, False, False
         self._motion, self._jumped = [self._motion[1], 0.0], [self._jumped[1], False]
         return moved
@@ -116,12 +125,27 @@ class Steps:
     def stop(self) -> None:
         if self._edits:
             self._edits.stop()
-        while self._undo:
-            self._undo.pop()()
+        if self._loop.optimizer:
+            self._loop.optimizer.stop()
 
-    def _around(self, optimizer: Optimizer, then: Callable[[], object] | None) -> list[Callable[..., Any]]:
+    @property
+    def _sketcher(self) -> Sketcher:
+        """Of the layers that are shared now."""
+        if self._sketch.tensors is not self._weights.tensors:
+            self._sketch = Sketcher(self._weights)
+            self._sketch.look()
+            if self._edits:
+                self._edits.stop()
+                self._edits = self._new_edits()
+        return self._sketch
+
+    def _new_edits(self) -> Edits | None:
+        own = self._loop.optimizer.all if self._loop.optimizer else []
+        return Edits(self._loop.model, self._weights.tensors, own) if self._sharing.guarded else None
+
+    def _around(self, optimizers: Optimizers, then: Callable[[], object] | None) -> tuple[Before, After]:
         """What must happen before each step, and after it."""
-        step = Step(self._weights, optimizer, self._exchange.start)
+        step = Step(self._weights, optimizers.all[0], self._exchange.start, optimizers)
         befores, changers, afters = map(self._acting, ("before_step", "on_gradients", "after_step"))
 
         def on_gradients(loss: Any = None) -> Any:
@@ -129,8 +153,10 @@ class Steps:
                 change(step)
             return loss
 
-        def before(_: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        def before(optimizer: Optimizer, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
             self.look()
+            step.optimizer = optimizer
+            self._note_trained(optimizers, optimizer)
             for act in befores:
                 act(step)
             if (pace := math.prod([part.pace for part in self._parts])) != 1 or self._rates:
@@ -141,21 +167,30 @@ class Steps:
                 return (args[0], lambda: on_gradients(args[1]()), *args[2:]), options
             return on_gradients()
 
-        def after(*_: Any) -> None:
+        def after(optimizer: Optimizer, counts: bool) -> None:
             if self._rates:
                 self._set_pace(optimizer, 1)
-            self.taken += 1
-            self._steer()
+            self.taken += counts
+            self._steer(counts)
             for act in afters:
                 act(step)
-            if self.taken == self._lands_after:
+            if counts and self.taken == self._lands_after:
                 self._land()
-            if then and self.taken >= self._per_round:
+            if counts and then and self.taken >= self._per_round:
                 then()
 
-        return [before, after]
+        return before, after
 
-    def _steer(self) -> None:
+    def _note_trained(self, optimizers: Optimizers, optimizer: Optimizer) -> None:
+        """Before a step moves a parameter for the first time."""
+        trained = {id(tensor): tensor for tensor in parameters_of(optimizer) if tensor.requires_grad}
+        if not trained.keys() <= self._trained.keys():
+            optimizers.require_known(optimizer)
+            self.survey()
+            self._trained |= trained
+        self._awake |= trained.keys()
+
+    def _steer(self, counts: bool) -> None:
         """After a step. One that has moved nothing is followed by nothing."""
         if not self._watches:
             return
@@ -164,7 +199,7 @@ class Steps:
         elif not (motion := self._unseen()):
             return
         self._motion[1] += motion
-        if self.taken <= self._per_round:
+        if counts and self.taken <= self._per_round:
             self._add_shift(min(1 / self._per_round, _MOST_SHIFT * motion / (self._shift or 1e-30)))
         if not self._detoured and (detour := self._sharing.detour):
             self._detoured = True
@@ -202,9 +237,3 @@ class Steps:
     def _add_shift(self, share: float) -> None:
         if self._correction.shift is not None and not self._exchange.owes_shift:
             self._weights.add(self._correction.shift, share)
-
-
-def _uncompiled(hook: Callable[..., Any]) -> Callable[..., Any]:
-    """Hidden from torch.compile, at no cost to a step that is not compiled."""
-    hidden = torch.compiler.disable(hook)
-    return lambda *args: (hidden if torch.compiler.is_compiling() else hook)(*args)

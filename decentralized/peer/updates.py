@@ -11,9 +11,10 @@ from torch import Tensor
 
 from decentralized.algorithms.corrections.base import Correction, Mixed
 from decentralized.algorithms.corrections.drift import Drift
-from decentralized.algorithms.flat import FlatModel
+from decentralized.algorithms.model import FlatModel
 from decentralized.algorithms.safeguards import WITHHELD
 from decentralized.algorithms.sharing.broadcast import GUESS, Broadcast
+from decentralized.algorithms.vectors.device import Vectors
 from decentralized.errors import WireError
 from decentralized.peer import health
 from decentralized.peer.catching_up import CommonModel
@@ -34,9 +35,9 @@ class UpdateExchange(Exchange):
     def __init__(self, model: FlatModel, hooks: HookList, connection: Connection) -> None:
         super().__init__(model, hooks, connection)
         assert isinstance(hooks.sharing, Broadcast)
-        self._sharing, self._vectors = hooks.sharing, hooks.sharing.vectors
+        self._sharing = hooks.sharing
         self._rounds, self._node = self._machine.common, connection.config.node
-        self._schedule, self._common = connection.config.schedule, CommonModel(model, hooks.sharing.z)
+        self._schedule, self._common = connection.config.schedule, CommonModel(model, hooks.sharing)
         self._buffers = self._common.buffers
         self.owes_shift = model.weights.is_coarse and not hooks.protects
         self._wants_pull = hooks.correction.settings.part.follow not in (Correction.follow, Drift.follow)
@@ -51,6 +52,10 @@ class UpdateExchange(Exchange):
         self._x: Tensor | None = None  # only if a hook has asked for it
         self._pull: Tensor | None = None  # only for a correction that wants it whole
         self._norms = 0.0, 0.0  # of the shift, and of x
+
+    @property
+    def _vectors(self) -> Vectors:
+        return self._sharing.vectors
 
     def start(self) -> Tensor:
         if self._x is None:
@@ -68,7 +73,7 @@ class UpdateExchange(Exchange):
         hooks, weights, owed = self.hooks, self.model.weights, float(self.owes_shift and moved)
         if hooks.protects:
             y = weights.read()
-            if (protected := hooks.protect(round, self.start().cpu(), y, moved)) is not y:
+            if (protected := hooks.protect(round, self.start().cpu().float(), y, moved)) is not y:
                 weights.write(protected)
         change = self._vectors.measure(hooks.correction.shift if moved else None, owed)
         self._metrics = health.describe_change(
@@ -77,16 +82,21 @@ class UpdateExchange(Exchange):
         self._trained, self._norms = math.sqrt(change.trained) * moved, (change.shift**0.5, change.start**0.5)
         if self.alone:
             return self._lap("protect")
-        size = self._guard(round, steps, self._vectors.layer_norms) if moved else 0.0
+        size = self._guard(round, steps, self._layer_norms) if moved else 0.0
         self._machine.membership.size = round, size
         self._lap("protect")
         self._send(round, size, owed)
 
+    def _layer_norms(self) -> tuple[list[float], list[float]]:
+        return self._vectors.layer_norms()
+
     def _send(self, round: int, size: float, owed: float) -> None:
         """Nodes that have just gone still count: they may only be cut off, and their updates come late."""
         sharing, damping, peers = self._sharing, self.hooks.damping, max(self._peers)
+        buffers = b"" if size == WITHHELD else self._buffers.encode()
+        sharing.resize(peers if self._schedule.is_open else sharing.context.size, len(buffers) // 4 * 4)
         if self._schedule.is_open:
-            sharing.resize(peers, self._schedule.part(self._node))
+            sharing.moments.keep(self._schedule.part(self._node))
             self._make_room()
         if self._wants_pull:
             self._pull = torch.zeros_like(self.start()) if self._pull is None else self._pull
@@ -101,7 +111,7 @@ class UpdateExchange(Exchange):
         self._is_open, self._was_replaced = True, False
         payload, indices = sharing.share(round, weight * counts, weight * self._peers[-1])
         self.indices, self._guess = torch.from_numpy(indices), (payload, GUESS * peers) if counts else None
-        parts = {**payload, "buffers": b"" if size == WITHHELD else self._buffers.encode()}
+        parts = {**payload, "buffers": buffers}
         values = msgpack.packb(
             [weight, damping.told, *(parts[name] for name in _PARTS)], use_single_float=True
         )
@@ -160,6 +170,8 @@ class UpdateExchange(Exchange):
         ) / self._schedule.size
         self._damp(self._norms[0], 1.0 if gone and training <= {self._node} else gone, self._sharing.skew)
         before, pull, self._pull, self._was_replaced = self._x, self._pull, None, False
+        for span in self.resting:
+            self._sharing.accumulator[span] = 0
         self._settle()
         if self._idle or {*heard, *others} - self._idle_nodes <= {self._node}:
             correction.forget()
@@ -222,7 +234,9 @@ class UpdateExchange(Exchange):
 
     def _make_room(self) -> None:
         """For the longest thing that travels, which is the common model with its history."""
+        buffers = self.model.buffers
+        self._rounds.relay.largest = self._sharing.largest + 4 * len(buffers) + len(buffers.spans) // 8 + HEAD
         update, nodes = self._rounds.relay.largest + 2 * HEAD, len(self._schedule.graph)
         logs = (self._rounds.depth + AHEAD) * nodes * update
-        size = 4 * len(self.model.weights) + self.model.nbytes + 4 * len(self.model.buffers) + logs
+        size = self._sharing.z.nbytes + self.model.nbytes + 4 * len(buffers) + logs
         self.connection.driver.reserve(self._machine.links.allow(size, queued=AHEAD))

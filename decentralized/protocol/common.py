@@ -18,6 +18,8 @@ from decentralized.protocol.routes import TRAINING, Routes
 from decentralized.protocol.transfer import COMMON, Transfer
 from decentralized.topology import Schedule
 
+_GROWTH = 4  # a neighbour's model may have gained layers
+
 
 class CommonRounds:
     """It does nothing until `start`. `digests` are of the model's parts, so a fetch can leave some out."""
@@ -67,8 +69,8 @@ class CommonRounds:
             self.send(self._membership.next - 1, 0, 0.0, b"", b"")
         self._tell_last()
 
-    def read_history(self, state: Any) -> History:
-        history = History.read(state, self.depth, self._nodes, self.relay.largest)
+    def read_history(self, state: Any, largest: int | None = None) -> History:
+        history = History.read(state, self.depth, self._nodes, largest or self.relay.largest)
         self.relay.verify((entry for chain in history.chains.values() for entry in chain.log), history.base)
         return history
 
@@ -262,7 +264,7 @@ class CommonRounds:
                 return until
         del offers[best]
         self._asked, self._early_since = Fetched(best, self.spool()), None
-        self._transfer.fetch(best, COMMON, self.digests, links.limit, self._asked.file)
+        self._transfer.fetch(best, COMMON, self.digests, _GROWTH * links.limit, self._asked.file)
         return math.inf
 
     def _is_early(self, base: Base) -> bool:

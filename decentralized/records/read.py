@@ -113,12 +113,13 @@ def read_shared(folder: NodeFolder) -> SharedHistory | None:
     layers = parse_layers(layout, ((entry.get("name"), entry.get("shape")) for entry in entries))
     length = sum(layer.size for layer in layers)
     payloads = dict(sorted(dict(read_rounds(folder.shared / LAYERS)).items()))
-    if any(len(payload) != 4 * len(layers) for payload in payloads.values()):
+    if any(len(payload) % 4 or len(payload) > 4 * len(layers) for payload in payloads.values()):
         raise InputError(f"{folder.shared / LAYERS}: does not match the {len(layers)} layers of {LAYOUT}")
+    rows = (payload.ljust(4 * len(layers), b"\0") for payload in payloads.values())  # layers may be added
     return SharedHistory(
         layers,
         rounds=np.array(list(payloads), np.int64),
-        sent=np.frombuffer(b"".join(payloads.values()), "<u4").reshape(len(payloads), len(layers)),
+        sent=np.frombuffer(b"".join(rows), "<u4").reshape(len(payloads), len(layers)),
         counts=partial(_read_counts, folder.shared / COUNTS, length),
         indices=partial(_read_indices, folder.shared / INDICES, length),
         accumulated=partial(_read_accumulated, folder.shared / ACCUMULATED),

@@ -68,10 +68,7 @@ class SharedLog:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._path, self._clock = folder.shared, clock
-        sizes = [math.prod(shape) for _, shape in segments]
-        self._bounds = np.cumsum([0, *sizes])
-        self._everything = np.array(sizes, "<u4").tobytes()
-        self._counts = ShareCounts(sum(sizes))
+        self._counts = ShareCounts(0)
         self._next_save = self._clock() + SAVE_SECONDS
         self._warned = False
 
@@ -82,6 +79,14 @@ class SharedLog:
         self._layers = RoundFile(self._path / LAYERS, keep_rounds)
         self._indices = open_if(settings.save_shared, INDICES)
         self._accumulated = open_if(settings.save_accumulated, ACCUMULATED)
+        self.lay_out(segments)
+
+    def lay_out(self, segments: Sequence[tuple[str, tuple[int, ...]]]) -> None:
+        """Layers may be added at the end. The rounds so far then hold nothing of them."""
+        sizes = [math.prod(shape) for _, shape in segments]
+        self._bounds = np.cumsum([0, *sizes])
+        self._everything = np.array(sizes, "<u4").tobytes()
+        self._counts.resize(sum(sizes))
         layers = [{"name": name, "shape": shape} for name, shape in segments]
         with self._tolerating(LAYOUT) as path:
             write_versioned(path, {"layers": layers})
@@ -151,6 +156,11 @@ class ShareCounts:
         self._rounds = 0
         self._dense_rounds = 0
         self._headroom = 0  # rounds that can pass before a count could overflow
+
+    def resize(self, length: int) -> None:
+        self._length = length
+        if len(self._counts):
+            self._counts = np.pad(self._counts[:length], (0, max(0, length - len(self._counts))))
 
     def add(self, indices: np.ndarray | None) -> None:
         self._rounds += 1

@@ -22,6 +22,7 @@ from decentralized.records.summary import EXIT_CODES
 from decentralized.runner import limits
 from decentralized.runner.experiment import PEER_TABLES
 from decentralized.runner.job import Job, log_into_folders, logger
+from decentralized.settings import plain
 from decentralized.simulator.network import Simulation
 from decentralized.simulator.node import Killed, SimulatedNode
 from decentralized.simulator.settings import SimulationSettings
@@ -55,6 +56,7 @@ def simulate(
         raise InputError(f"simulate: function should be a function, not {function!r:.60}")
     for name in sorted(tables.keys() - _TABLES):
         raise InputError(f"simulate: {name} is unknown. {suggest(name, [*_TABLES, 'simulation', 'out'])}")
+    nodes, seed = plain(nodes), plain(seed)
     if isinstance(nodes, int):
         limits.allow_simulated(nodes)
     schedule = unlaunched.make_schedule(graph, seed, nodes)

@@ -3,7 +3,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from decentralized.algorithms.flat import FlatModel
+from decentralized.algorithms.model import FlatModel
 from decentralized.errors import InputError
 
 
@@ -41,7 +41,7 @@ def test_the_model_still_saves_and_no_tensor_drags_the_others_along(tmp_path):
     )
 
 
-@pytest.mark.parametrize("model", [nn.ReLU(), nn.LazyLinear(3), nn.Linear(1, 1, dtype=torch.complex64)])
+@pytest.mark.parametrize("model", [nn.ReLU(), nn.LazyLinear(3)])
 def test_a_model_that_cannot_be_shared_is_refused(model):
     with pytest.raises(InputError):
         FlatModel(model)

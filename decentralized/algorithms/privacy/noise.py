@@ -107,7 +107,7 @@ class Gate(Part):
         self.recent: list[float] = []
         self.round = 0
         self.moments: dict[int, Any] | None = None  # the optimizer's state before that round's steps
-        self._optimizer: torch.optim.Optimizer | None = None
+        self._optimizer: Any = None
         self._measured: dict[str, float] = {}
 
     def begin(self, round: int) -> None:
@@ -115,9 +115,9 @@ class Gate(Part):
             self.round, self.moments, self._measured = round, None, {}
 
     def before_step(self, step: Step) -> None:
-        self._optimizer = step.optimizer
+        self._optimizer = step.optimizers
         if self.settings.gated and self.moments is None:
-            self.moments = copy.deepcopy(step.optimizer.state_dict()["state"])
+            self.moments = copy.deepcopy(step.optimizers.state_dict()["state"])
 
     def protect(self, update: Update) -> Tensor | None:
         model, audit = self.context.model, self.context.local.audit

@@ -7,7 +7,8 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 import numpy as np
 from torch import Tensor
 
-from decentralized.algorithms.flat import FlatModel, Segment
+from decentralized.algorithms.flat import Segment
+from decentralized.algorithms.model import FlatModel
 from decentralized.algorithms.parts import Part, Payload, View
 from decentralized.algorithms.sharing.replicas import Replicas
 from decentralized.codecs.entropy import Buffer

@@ -1,14 +1,15 @@
 """One common model, which every node builds from the same sparse updates."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from decentralized.algorithms.hooks import Step, restored, saved
-from decentralized.algorithms.parts import Context, Payload
+from decentralized.algorithms.parts import Payload
 from decentralized.algorithms.sharing.moments import SecondMoments
 from decentralized.algorithms.sharing.signs import SignedTopK
 from decentralized.algorithms.sparse import SMALLEST_MESSAGE
@@ -64,39 +65,37 @@ class Broadcast(SignedTopK):
     resident = ("z", "accumulator")
     state = (*resident, "k", "later", "skew", "moments")
 
-    def __init__(self, settings: Settings, context: Context, x: Tensor) -> None:
+    skew = 0.0  # s, from 0 to 1. The exchange sets it.
+    later = 0.0  # ρ after the first step
+    apart = 0.0  # about ‖x − z‖
+
+    def lay_out(self, x: Tensor) -> None:
         """It keeps `x` as z, on whichever device that is."""
-        super().__init__(settings, context, x)
+        super().lay_out(x)
+        settings, context = self.settings, self.context
         assert context.model
         self.z = x
-        self.vectors = (HostVectors if x.is_cpu else Vectors)(
-            context.model.weights, x, self.accumulator, self.signs
-        )
-        self.skew = 0.0  # s, from 0 to 1. The exchange sets it.
-        self.later = 0.0  # ρ after the first step
-        self.apart = 0.0  # about ‖x − z‖
+        kind = HostVectors if x.is_cpu and x.dtype == torch.float32 else Vectors
+        self.vectors = kind(context.model.weights, x, self.accumulator, self.signs)
         self.sent: dict[int, Sent] = {}  # by round
-        self._fixed, self._nodes = settings.alpha and self.k, 0
+        self._fixed = settings.alpha and self.k
         if not (settings.alpha or settings.budget):
             self.k = self.most = min(len(x), max(len(x) // 4, _FEW))
         self.moments = SecondMoments(context)
-        self.resize(2 if context.is_open else context.size)  # no update is larger than one of two nodes
-        self.k = min(self.k, self.room + self.moments.size) if self.room else self.k
+        nodes = 2 if context.is_open else context.size  # no update is larger than one of two nodes
+        self.resize(nodes, 0)
         payload = self.room or 2 * self.k + len(x) // 100
         self.largest = payload + self.moments.size + self.signs.smallest  # bytes
+        self.resize(nodes, 4 * len(context.model.buffers))
+        self.k = min(self.k, self.room + self.moments.size) if self.room else self.k
 
     @property
     def detour(self) -> tuple[Tensor, float] | None:  # type: ignore[override]
         return (self.accumulator, self.later) if self.later else None
 
-    def resize(self, nodes: int, members: Collection[int] | None = None) -> None:
-        """Divide the budget among the updates of so many nodes. `members` are those that are still there."""
-        if members is not None:
-            self.moments.keep(members)
-        if nodes == self._nodes:
-            return
-        context, others, self._nodes = self.context, max(1, nodes - 1), nodes
-        buffers = 4 * len(context.model.buffers) if context.model else 0
+    def resize(self, nodes: int, buffers: int) -> None:
+        """Divide the budget among the updates of so many nodes, each with so many bytes of buffers."""
+        context, others = self.context, max(1, nodes - 1)
         if self._fixed:
             room = 0
         elif budget := self.settings.budget:
@@ -111,7 +110,7 @@ class Broadcast(SignedTopK):
         self.room = room - self.moments.size if room else None
 
     def before_step(self, step: Step) -> None:
-        self.moments.optimizer = step.optimizer
+        self.moments.optimizer = step.optimizers
 
     def accumulate(self, shift: Tensor | None, owed: float, keep: float) -> None:
         """e = β e + (y − x). In the same pass, the correction's `shift` fades to `keep` of itself."""

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from decentralized.algorithms.flat import buckets
+from decentralized.algorithms.flat import buckets, real
 from decentralized.algorithms.parts import Context
 from decentralized.codecs.entropy import Buffer
 from decentralized.errors import WireError
@@ -28,7 +28,7 @@ class SecondMoments:
     """
 
     def __init__(self, context: Context) -> None:
-        self.optimizer: torch.optim.Optimizer | None = None
+        self.optimizer: Any = None  # it has a `state`
         self._node, self._weights = context.node, context.model.weights if context.model else None
         matrices = [
             (at, shape[0]) for at, (_, shape) in enumerate(context.segments) if len(shape) > 1 and all(shape)
@@ -55,12 +55,13 @@ class SecondMoments:
             return b""
         first = (round - 1) % -(-self._ends[-1] // self._rows) * self._rows
         roots = np.zeros(min(self._rows, self._ends[-1] - first), np.float32)
+        states = self.optimizer.state
         for at, start, end in zip(self._matrices, self._ends, self._ends[1:], strict=False):
             low, high = max(start, first), min(end, first + len(roots))
-            state = self.optimizer.state.get(self._weights.tensors[at], {}) if low < high else {}
+            state = states.get(self._weights.tensors[at], {}) if low < high else {}
             v = next((state[name] for name in _NAMES if name in state), None)
             if isinstance(v, Tensor) and v.shape == self._weights.tensors[at].shape and not v.is_sparse:
-                some = buckets(v[low - start : high - start])
+                some = buckets(real(v)[low - start : high - start])
                 rows = torch.cat([bucket.float().sqrt().flatten(1).mean(1) for bucket in some])
                 roots[low - first : high - first] = rows.nan_to_num().clamp(min=_ROOTS[1]).cpu().numpy()
         if not roots.any():

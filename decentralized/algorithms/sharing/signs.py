@@ -8,7 +8,7 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from decentralized.algorithms.flat import FlatModel
+from decentralized.algorithms.model import FlatModel
 from decentralized.algorithms.parts import Context, Payload
 from decentralized.algorithms.selection import count
 from decentralized.algorithms.sharing.base import Method
@@ -54,6 +54,11 @@ class SignedTopK(Method):
 
     def __init__(self, settings: Settings, context: Context, x: Tensor) -> None:
         super().__init__(settings, context, x)
+        self.lay_out(x)
+
+    def lay_out(self, x: Tensor) -> None:
+        """Start afresh from x, with the layers that the context now has."""
+        settings, context = self.settings, self.context
         self.signs = SparseSigns([math.prod(segment.shape) for segment in context.segments])
         self.accumulator = torch.zeros_like(x)
         self.room = settings.room(context.model, len(context.neighbours), context.size)

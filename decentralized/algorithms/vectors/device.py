@@ -133,14 +133,14 @@ class Vectors:
         """Raises WireError, with nothing changed, unless the update is sound."""
         indices, values = self._decode(update)
         for vector, factor in targets:
-            vector.index_add_(0, indices, values * factor)
+            vector.index_add_(0, indices, values.to(vector.dtype) * factor)
 
     def fold(self) -> None:
         """Put the guess into z."""
         if self.ahead and not self.under:
             indices, values = self._decode(self.ahead[0])
             self.under = indices, self.z[indices]
-            self.z.index_add_(0, indices, values * self.ahead[1])
+            self.z.index_add_(0, indices, values.to(self.z.dtype) * self.ahead[1])
 
     def unfold(self) -> bool:
         """Take it out again, to the bit. Returns whether it was in."""
@@ -180,7 +180,7 @@ class Vectors:
             if self.lead
             else self.z[piece.span].clone()
         )
-        return x.to(piece.tensor.dtype).float()
+        return x.to(piece.tensor.dtype).to(x.dtype)
 
     def _change(self, piece: Piece, shift: Tensor | None = None, owed: float = 0.0) -> tuple[Tensor, Tensor]:
         x = self._start(piece)

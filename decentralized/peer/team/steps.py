@@ -39,10 +39,10 @@ class TeamSteps(Callback):
             before()
             self._set_rates(optimizer, self.slowing)
 
-        def after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        def after_step(optimizer: torch.optim.Optimizer, counts: bool) -> None:
             self._set_rates(optimizer, 1)
-            self.taken, self.are_news = self.taken + 1, True
-            if loop.auto_sync and self.taken >= loop.local_steps:
+            self.taken, self.are_news = self.taken + counts, True
+            if counts and loop.auto_sync and self.taken >= loop.local_steps:
                 sync()
 
         def before_load(layer: nn.Module) -> None:
@@ -50,10 +50,8 @@ class TeamSteps(Callback):
                 self.loaded += layer.parameters(recurse=False)
 
         if loop.optimizer:
-            self._undo += [
-                loop.optimizer.register_step_pre_hook(torch.compiler.disable(before_step)).remove,
-                loop.optimizer.register_step_post_hook(torch.compiler.disable(after_step)).remove,
-            ]
+            loop.optimizer.follow(before_step, after_step)
+            self._undo.append(loop.optimizer.stop)
         for layer in loop.model.modules():
             _watched[layer] = before_load
             self._undo.append(layer.register_load_state_dict_pre_hook(_before_load).remove)

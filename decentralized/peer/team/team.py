@@ -14,6 +14,7 @@ from decentralized.peer.callback import Callback
 from decentralized.peer.joining import Joining
 from decentralized.peer.loop import Loop
 from decentralized.peer.node import Node
+from decentralized.peer.optimizers import Optimizers
 from decentralized.peer.peer import Peer
 from decentralized.peer.rank import Place
 from decentralized.peer.recorder import as_numbers
@@ -156,9 +157,11 @@ class Team:
         if saver and self._layout.is_sharded:
             saver = lambda folder: self._with_weights("save", str(folder))  # noqa: E731
         model, steps, everyone = self._weights.whole, NEVER if self._stand_in else 1, self.calls.everyone
+        if optimizers := self._stand_in and Optimizers(model, [self._stand_in]):
+            optimizers.is_open = False  # the real ones step at every rank, and are shown later
         return TeamLoop(
             model,
-            self._stand_in,
+            optimizers,
             steps,
             False,
             loop.rounds,

@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
+from decentralized.algorithms.ties import is_plain
+from decentralized.errors import NodeError
+from decentralized.peer.optimizers import Optimizers
 from decentralized.peer.team.crew import Crew
 from decentralized.peer.team.layout import is_sharded, reshard
 
@@ -19,9 +21,10 @@ class Copies:
     Frozen parameters move only if `frozen` says so. All ranks call the same methods, in the same order.
     """
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer | None) -> None:
+    def __init__(self, model: nn.Module, optimizer: Optimizers | None) -> None:
         self.whole = self._model = model
         self._optimizer = optimizer
+        self._trained: set[str] = set()  # at any time, so that the gossip goes on moving them
 
     def pull(self, frozen: bool) -> None:
         """Bring `whole` up to date."""
@@ -44,22 +47,28 @@ class Copies:
         """Tied ones once. They are looked up anew, because a module may replace a buffer."""
         seen = set()
         for name, tensor in self._state().items():
-            is_frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+            self._trained |= {name} if tensor.requires_grad else set()
+            is_frozen = isinstance(tensor, nn.Parameter) and name not in self._trained
             if id(tensor) not in seen and (frozen or not is_frozen):
                 seen.add(id(tensor))
                 yield name, tensor
 
     def _state(self) -> dict[str, Tensor]:
         state = self._model.state_dict(keep_vars=True)
-        return {name.replace("_orig_mod.", ""): t for name, t in state.items() if isinstance(t, Tensor)}
+        return {
+            name.replace("_orig_mod.", ""): t
+            for name, t in state.items()
+            if isinstance(t, Tensor) and is_plain(t)
+        }
 
 
 class Shards(Copies):
     """Each rank has a part of the model. The first gossips on a shadow in main memory, which has no code."""
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer | None, is_first: bool) -> None:
+    def __init__(self, model: nn.Module, optimizer: Optimizers | None, is_first: bool) -> None:
         super().__init__(model, optimizer)
         self.whole, self._shadows = nn.Module(), dict[str, Tensor]()
+        self._shapes = {name: tensor.shape for name, tensor in self._state().items()}
         made: dict[int, Tensor] = {}
         for name, tensor in self._state().items() if is_first else ():
             if id(tensor) not in made:
@@ -70,6 +79,13 @@ class Shards(Copies):
             self.whole.peft_config = model.peft_config
 
     def pull(self, frozen: bool) -> None:
+        for name, tensor in self._state().items():
+            if self._shapes.get(name) != tensor.shape:
+                raise NodeError(
+                    f"{name} is new or has changed its shape. A sharded model needs all layers at join."
+                )
+            if name in self._shadows and isinstance(tensor, nn.Parameter):
+                self._shadows[name].requires_grad_(tensor.requires_grad)
         for name, tensor in self._tensors(frozen):
             full = gathered(tensor)
             if self._shadows:

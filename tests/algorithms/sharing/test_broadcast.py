@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from analysis.device import DEVICE, Accelerator
 from decentralized import Context, Step, WireError
-from decentralized.algorithms.flat import Flat, FlatModel
+from decentralized.algorithms.flat import Flat
+from decentralized.algorithms.model import FlatModel
 from decentralized.algorithms.sketch import Sketcher
 from decentralized.algorithms.vectors.device import Vectors
 from decentralized.sharing import Broadcast

@@ -4,7 +4,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from decentralized.algorithms.flat import FlatModel, Segment
+from decentralized.algorithms.flat import Segment
+from decentralized.algorithms.model import FlatModel
 from decentralized.algorithms.parts import Context
 from decentralized.algorithms.sharing.delta import BETA, RATE, Delta
 from decentralized.codecs.indices import encode_indices

@@ -2,8 +2,9 @@ import pytest
 import torch
 
 from decentralized import rank, read_run
-from decentralized.algorithms.flat import FlatModel, Segment
+from decentralized.algorithms.flat import Segment
 from decentralized.algorithms.hooks import Step
+from decentralized.algorithms.model import FlatModel
 from decentralized.algorithms.parts import Context
 from decentralized.algorithms.sharing.masked import Masked
 from decentralized.algorithms.sharing.replicas import OutOfStep

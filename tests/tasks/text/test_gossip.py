@@ -6,7 +6,7 @@ import pytest
 
 from decentralized import rank
 from decentralized.algorithms import sharing
-from decentralized.algorithms.flat import FlatModel
+from decentralized.algorithms.model import FlatModel
 from decentralized.errors import HandshakeError
 from tests.network import Network
 from tests.tasks.text.digest import digest

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import decentralized
-from decentralized.algorithms.flat import FlatModel
+from decentralized.algorithms.model import FlatModel
 from decentralized.errors import InputError
 from decentralized.records.checkpoints import Checkpoints
 from tests.tasks.text.digest import digest

@@ -1,0 +1,220 @@
+"""Which of a model's tensors are shared, and how."""
+
+import math
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from decentralized.algorithms.flat import Flat, under_adapters
+from decentralized.algorithms.ties import is_plain, ties
+from decentralized.errors import InputError, suggest
+
+
+class Layer(NamedTuple):
+    """All that nodes need to know to match a tensor."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+    @classmethod
+    def of(cls, name: str, tensor: Tensor) -> Self:
+        return cls(name, tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
+
+    def __str__(self) -> str:
+        return f"{self.name} {list(self.shape)} {self.dtype}"
+
+    @property
+    def nbytes(self) -> int:
+        return int(math.prod(self.shape) * getattr(torch, self.dtype).itemsize)
+
+    def blank(self, device: torch.device | str = "cpu") -> Tensor:
+        return torch.zeros(self.shape, dtype=getattr(torch, self.dtype), device=device)
+
+
+class FlatModel:
+    """A model's state in groups, tied tensors once.
+
+    `weights` are the parameters that are or were trainable, and `frozen` the others. `base` is the frozen
+    model under peft's adapters, which does not even travel to a new node. `buffers` are the float buffers,
+    such as BatchNorm's statistics, and `loose` those that cannot be averaged.
+
+    Sparse buffers and the layers that `private` names are in no group. With `private_buffers` no buffer is.
+    With `by_name`, the order in which the model has made its buffers does not matter.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        private: Sequence[str] = (),
+        private_buffers: bool = False,
+        by_name: bool = False,
+    ) -> None:
+        self._model: nn.Module = getattr(model, "_orig_mod", model)  # torch.compile's would prefix every name
+        self._private, self._private_buffers = private, private_buffers
+        for name, parameter in self._model.named_parameters():
+            if nn.parameter.is_lazy(parameter):
+                raise InputError(f"the parameter {name} has no shape yet: run one batch before joining")
+        _require_matches(self._model, private)
+        self._trainable = [p for p in self._model.parameters() if p.requires_grad]
+        parameters, buffers, are_tied = self._survey()
+        trainable = {name: p for name, p in parameters.items() if p.requires_grad}
+        self.weights = Flat(trainable.items(), alias=not are_tied)
+        if not len(self.weights):
+            raise InputError("the model has no trainable parameters" + " but private ones" * bool(private))
+        self.layers = [Layer.of(*named) for named in trainable.items()]
+        self._awaited: set[Layer] = set()  # other nodes have these layers, and this one's model not yet
+        under = under_adapters(self._model)
+        # peft keeps the original of a layer that it trains whole, such as a random head, unused.
+        used = {id(p) for name, p in under.items() if ".original_module." not in name}
+        self.base = {name: p for name, p in parameters.items() if id(p) in used}
+        self._first = trainable | {name: p for name, p in parameters.items() if name not in under}
+        self._n_trainable = len(trainable)
+        names = sorted(buffers) if by_name else list(buffers)
+        self._first_buffers = {name: Layer.of(name, buffers[name]) for name in names}
+        self._buffers = Flat(
+            ((name, buffers[name]) for name in names if _averages(buffers[name])), alias=False
+        )
+        self._buffers.read()
+        self._remember(parameters, buffers)
+
+    @property
+    def buffers(self) -> Flat:
+        """Looked up anew each time, because a module may replace a buffer rather than update it."""
+        self._buffers.tensors = [self._as_at_first(segment.name) for segment in self._buffers.segments]
+        return self._buffers
+
+    @property
+    def frozen(self) -> dict[str, Tensor]:
+        shared = {layer.name for layer in self.layers}
+        return {name: self._first[name] for name in sorted(self._first.keys() - shared)}
+
+    @property
+    def loose(self) -> dict[str, Tensor]:
+        """As they are now. Those in float64 are averaged too, but not to their last bit."""
+        averaged = {id(tensor) for tensor in self.buffers.tensors if tensor.itemsize <= 4}
+        now = ((name, self._buffer(name)) for name in sorted(self._owners))
+        return {name: tensor for name, tensor in now if tensor is not None and id(tensor) not in averaged}
+
+    def tensors(self) -> list[Tensor]:
+        """Those of all groups but the base."""
+        return [*self.weights.tensors, *self.frozen.values(), *self.buffers.tensors, *self.loose.values()]
+
+    def as_joined(self) -> dict[str, Tensor]:
+        """The tensors that a node starts with, whatever the model has gained or changed since."""
+        parameters, averaged = list(self._first.items()), [segment.name for segment in self._buffers.segments]
+        buffers = {name: self._as_at_first(name) for name in (*averaged, *self._first_buffers)}
+        first = {name: buffers[name] for name in averaged}
+        return dict(parameters[: self._n_trainable]) | first | dict(parameters) | buffers
+
+    @property
+    def nbytes(self) -> int:
+        """Of `as_joined`."""
+        return sum(tensor.nbytes for tensor in self.as_joined().values())
+
+    def seal(self) -> None:
+        """From now on the frozen parameters are copies."""
+        self._first |= {name: tensor.detach().to("cpu", copy=True) for name, tensor in self.frozen.items()}
+
+    def trainable(self, vector: Tensor) -> Tensor:
+        """A copy of a shared vector, with the private parameters put in their places."""
+        pieces = dict(zip(map(id, self.weights.tensors), self.weights.split(vector), strict=True))
+        return torch.cat([pieces.get(id(p), p.detach()).to(vector).reshape(-1) for p in self._trainable])
+
+    def news(self) -> dict[Layer, Tensor]:
+        """The parameters that belong in `weights` and are not there: new ones, and unfrozen ones."""
+        known, frozen = self._known, self._frozen_ids
+        if all(
+            id(p) in known and not (p.requires_grad and id(p) in frozen) for p in self._model.parameters()
+        ):
+            return {}
+        (parameters, buffers, _), shared = self._survey(), set(map(id, self.weights.tensors))
+        found = {
+            Layer.of(name, p): p
+            for name, p in sorted(parameters.items())
+            if id(p) not in shared and (p.requires_grad or id(p) not in known)
+        }
+        if not found:
+            self._remember(parameters, buffers)
+        return found
+
+    def is_replaced(self, layer: Layer) -> bool:
+        """Of one of the `news`: whether it takes the place of a tensor that this node has shared."""
+        return layer in self.layers and layer not in self._awaited
+
+    def lay_out(self, layers: Sequence[Layer]) -> None:
+        """Make these the `weights`. A blank stands in for one that the model lacks, and later hands over."""
+        parameters, buffers, are_tied = self._survey()
+        held = dict(zip(self.layers, self.weights.tensors, strict=True))
+        taken = {id(held[layer]) for layer in layers if layer in held}
+        own = {Layer.of(name, p): p for name, p in parameters.items() if id(p) not in taken}
+        for layer in self._awaited & own.keys() & held.keys():
+            own[layer].data.copy_(held[layer])
+        missing = [layer for layer in layers if layer not in held and layer not in own]
+        self._awaited = self._awaited - own.keys() | set(missing)
+        held |= own | {layer: layer.blank(self.weights.tensors[0].device) for layer in missing}
+        self.layers = list(layers)
+        self.weights.hold([(layer.name, held[layer]) for layer in layers], alias=not are_tied)
+        first = {name: Layer.of(name, tensor) for name, tensor in self._first.items()}
+        self._first |= {name: own[layer] for name, layer in first.items() if layer in own and layer in layers}
+        self._remember(parameters, buffers)
+
+    def _survey(self) -> tuple[dict[str, Tensor], dict[str, Tensor], bool]:
+        """The parameters and the buffers that may travel, and whether any tensors share memory."""
+        model = self._model
+        saved = model.state_dict().keys()  # other buffers are caches, which a module rebuilds at will
+        home = {id(t) for name, t in _named(model) if _matches(name, self._private)}
+        parameters = {name: p for name, p in model.named_parameters() if not nn.parameter.is_lazy(p)}
+        buffers = {name: b for name, b in model.named_buffers() if not nn.parameter.is_lazy(b)}
+        views, are_tied = ties([*parameters.values(), *buffers.values()])
+        home |= views
+        for name, parameter in parameters.items():
+            if parameter.requires_grad and not is_plain(parameter) and id(parameter) not in home:
+                raise InputError(f"the parameter {name} is not dense. Make it so, or name it in `private`.")
+        shown = {} if self._private_buffers else {name: b for name, b in buffers.items() if name in saved}
+        parameters_, buffers_ = (
+            {name: t for name, t in group.items() if id(t) not in home and is_plain(t)}
+            for group in (parameters, shown)
+        )
+        return dict(parameters_), buffers_, are_tied
+
+    def _remember(self, parameters: Mapping[str, Tensor], buffers: Mapping[str, Tensor]) -> None:
+        """It holds on to all parameters, so that no new one can take the id of an old one."""
+        self._known = {id(p): p for p in self._model.parameters() if not nn.parameter.is_lazy(p)}
+        self._frozen_ids = set(map(id, parameters.values())) - set(map(id, self.weights.tensors))
+        places = {name: name.rpartition(".") for name in buffers}
+        self._owners = {name: (self._model.get_submodule(at), key) for name, (at, _, key) in places.items()}
+
+    def _buffer(self, name: str) -> Tensor | None:
+        owner, key = self._owners.get(name, (self._model, ""))
+        return owner._buffers.get(key)
+
+    def _as_at_first(self, name: str) -> Tensor:
+        """A blank stands in for a buffer that has gone or changed its shape, as an observer's does."""
+        tensor, layer = self._buffer(name), self._first_buffers[name]
+        return tensor if tensor is not None and tensor.shape == layer.shape else layer.blank()
+
+
+def _named(model: nn.Module) -> list[tuple[str, Tensor]]:
+    return [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
+
+
+def _matches(name: str, patterns: Sequence[str]) -> bool:
+    """By the tensor's own name, or by that of a module around it."""
+    return any(fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*") for pattern in patterns)
+
+
+def _require_matches(model: nn.Module, patterns: Sequence[str]) -> None:
+    names = [name for name, _ in _named(model)]
+    for pattern in patterns:
+        if not any(_matches(name, [pattern]) for name in names):
+            layers = {name.rpartition(".")[0] or name for name in names}
+            raise InputError(f"no layer of the model is named {pattern!r}. {suggest(pattern, layers):.300}")
+
+
+def _averages(buffer: Tensor) -> bool:
+    """An attention mask of -inf, or of the lowest float, is a constant and not a statistic."""
+    return buffer.is_floating_point() and math.isfinite(float(buffer.float().square().sum()))

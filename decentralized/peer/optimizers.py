@@ -1,0 +1,198 @@
+"""All optimizers that train a model: those that `join` was given, and any that the loop makes later."""
+
+import inspect
+import threading
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache
+from itertools import accumulate
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+
+from decentralized.errors import InputError
+
+Before = Callable[[Optimizer, tuple[Any, ...], dict[str, Any]], Any]  # as torch's hook
+After = Callable[[Optimizer, bool], None]  # and whether that was the last part of a step of the loop
+
+
+class _Following(threading.local):
+    """Each simulated node is a thread."""
+
+    def __init__(self) -> None:
+        self.all: WeakSet[Optimizers] = WeakSet()
+
+
+_following = _Following()
+
+
+class Optimizers:
+    """They have the state and the parameter groups of one. `private` are tensors that are not the model's.
+
+    With several, as in a GAN, a step of the loop is over when each has stepped, or one has twice.
+    """
+
+    def __init__(self, model: nn.Module, given: Sequence[Optimizer], private: Iterable[Tensor] = ()) -> None:
+        self.all = list(given)
+        self.is_open = True  # to optimizers that are made later
+        self._model, self._known = model, set(private)  # and all that the model has ever had
+        self._strangers: WeakSet[Optimizer] = WeakSet()
+        self._handles: dict[Optimizer, list[Any]] = {}
+        self._hooks: list[Callable[..., Any]] = []
+        self._depth = 0  # of calls of `step` within each other
+        self._expected, self._stepped = set(given), set[Optimizer]()
+        for optimizer in given:
+            self.require_known(optimizer)
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.all for group in optimizer.param_groups]
+
+    @property
+    def state(self) -> dict[Tensor, Any]:
+        return {tensor: entry for optimizer in self.all for tensor, entry in optimizer.state.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        if len(self.all) == 1:
+            return self.all[0].state_dict()
+        whole: dict[str, Any] = {"state": {}, "param_groups": [], "groups": []}
+        for optimizer in self.all:
+            own = _renumbered(
+                optimizer.state_dict(), sum(len(group["params"]) for group in whole["param_groups"])
+            )
+            whole["state"] |= own["state"]
+            whole["param_groups"] += own["param_groups"]
+            whole["groups"].append(len(own["param_groups"]))
+        return whole
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The state of an optimizer that the loop has yet to make is left out."""
+        if "groups" not in state:
+            return self.all[0].load_state_dict(state)
+        ends = list(accumulate(state["groups"], initial=0))
+        for optimizer, start, end in zip(self.all, ends, ends[1:], strict=False):
+            first = sum(len(group["params"]) for group in state["param_groups"][:start])
+            optimizer.load_state_dict(
+                _renumbered(state | {"param_groups": state["param_groups"][start:end]}, -first)
+            )
+
+    def require_known(self, optimizer: Optimizer) -> None:
+        """Raises InputError if it trains what no other node would hear of."""
+        self._known.update(self._model.parameters())
+        for at, group in enumerate(optimizer.param_groups):
+            for index, tensor in enumerate(group["params"]):
+                if tensor.requires_grad and tensor not in self._known:
+                    raise InputError(
+                        f"{type(optimizer).__name__} trains a tensor of shape {list(tensor.shape)} that is "
+                        f"not in the model: param_groups[{at}]['params'][{index}]. To share it, join with a "
+                        "module that holds all, such as nn.ModuleList([model, other]). To keep it at home, "
+                        "put the tensor or its module into join(..., private=[...])."
+                    )
+
+    def follow(self, before: Before, after: After) -> None:
+        """A step within another's, as of a subclass that calls `super().step()`, is part of that."""
+
+        def enter(optimizer: Optimizer, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+            self._depth = self._depth + 1 if self._depth and _is_within_a_step() else 1  # one may have raised
+            return before(optimizer, args, options) if self._depth == 1 else None
+
+        def leave(optimizer: Optimizer, *_: Any) -> None:
+            try:
+                if self._depth == 1:
+                    after(optimizer, self._completes(optimizer))
+            finally:
+                self._depth -= 1
+
+        self._hooks = [_uncompiled(enter), _uncompiled(leave)]
+        for optimizer in self.all:
+            self._hook(optimizer)
+        _watch_for_optimizers()
+        _following.all.add(self)
+
+    def stop(self) -> None:
+        _following.all.discard(self)
+        for optimizer in list(self._handles):
+            self._unhook(optimizer)
+
+    def consider(self, optimizer: Optimizer) -> None:
+        """It is about to step. A fresh one takes the place of those whose parameters it has."""
+        if optimizer in self._handles or optimizer in self._strangers or self._depth or not self.is_open:
+            return
+        own = set(parameters_of(optimizer))
+        if own.isdisjoint(self._model.parameters()):
+            return self._strangers.add(optimizer)
+        old = [other for other in self.all if own.issuperset(parameters_of(other))]
+        self.all.insert(self.all.index(old[0]) if old else len(self.all), optimizer)
+        for other in old:
+            self._unhook(other)
+            self.all.remove(other)
+        self._expected = self._expected - set(old) | {optimizer}
+        self._hook(optimizer)
+
+    def _completes(self, optimizer: Optimizer) -> bool:
+        is_repeat = optimizer in self._stepped
+        self._stepped.add(optimizer)
+        if completes := is_repeat or self._stepped >= self._expected:
+            self._expected, self._stepped = self._stepped, set()
+        return completes
+
+    def _hook(self, optimizer: Optimizer) -> None:
+        enter, leave = self._hooks
+        self._handles[optimizer] = [
+            optimizer.register_step_pre_hook(enter),
+            optimizer.register_step_post_hook(leave),
+        ]
+
+    def _unhook(self, optimizer: Optimizer) -> None:
+        for handle in self._handles.pop(optimizer):
+            handle.remove()
+
+
+def unwrapped(optimizer: Any) -> Any:
+    """The wrappers of Accelerate and Lightning run no hooks of their own."""
+    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
+        hooks = getattr(optimizer, "_optimizer_step_pre_hooks", None)
+        if hooks is not None and hooks is not inner._optimizer_step_pre_hooks:
+            break
+        optimizer = inner
+    return optimizer
+
+
+def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
+    return (tensor for group in optimizer.param_groups for tensor in group["params"])
+
+
+def _renumbered(state: Mapping[str, Any], by: int) -> dict[str, Any]:
+    groups, entries = state["param_groups"], state["state"]
+    return {
+        "state": {at + by: entries[at] for group in groups for at in group["params"] if at in entries},
+        "param_groups": [group | {"params": [at + by for at in group["params"]]} for group in groups],
+    }
+
+
+def _is_within_a_step() -> bool:
+    """Whether torch's wrapper of `step` is on the stack twice."""
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return (
+        sum("wrapper" in code.co_name and code.co_filename == inspect.getfile(Optimizer) for code in codes)
+        > 1
+    )
+
+
+def _consider(optimizer: Optimizer, *_: Any) -> None:
+    for optimizers in _following.all:
+        optimizers.consider(optimizer)
+
+
+@cache
+def _watch_for_optimizers() -> None:
+    register_optimizer_step_pre_hook(_uncompiled(_consider))
+
+
+def _uncompiled(hook: Callable[..., Any]) -> Callable[..., Any]:
+    """Hidden from torch.compile, at no cost to a step that is not compiled."""
+    hidden = torch.compiler.disable(hook)
+    return lambda *args: (hidden if torch.compiler.is_compiling() else hook)(*args)

@@ -1,0 +1,257 @@
+"""Loops that change what they train after `join`. All are simulated."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import decentralized
+from decentralized import InputError, NodeError, rank, simulate
+from decentralized.records.read import read_runs
+
+
+def body_and_head(frozen=False):
+    model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2))
+    model[0].requires_grad_(not frozen)
+    return model
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), 0.1)
+
+
+def train(model, steps, *optimizers):
+    """Each node has one of two classes."""
+    for _ in range(steps):
+        model.zero_grad()
+        x, y = torch.randn(16, 4) + 2 * (rank() % 2), torch.full((16,), rank() % 2)
+        nn.functional.cross_entropy(model(x), y).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+
+
+def assert_one_good_model(models):
+    for model in models:
+        torch.testing.assert_close(model.state_dict(), models[0].state_dict(), rtol=0, atol=0)
+    assert models[0](torch.tensor([[0.0] * 4, [2.0] * 4])).argmax(1).tolist() == [0, 1]
+
+
+def unfreeze(model, optimizer):
+    model[0].requires_grad_(True)
+
+
+def replace_alike(model, optimizer):
+    model[2] = nn.Linear(8, 2)
+    optimizer.add_param_group({"params": model[2].parameters()})
+
+
+def replace_wider(model, optimizer):
+    model[2] = nn.Linear(8, 3)
+    optimizer.add_param_group({"params": model[2].parameters()})
+
+
+def add(model, optimizer):
+    model.append(nn.Sequential(nn.BatchNorm1d(2, momentum=0.0).eval(), nn.Linear(2, 2)))
+    optimizer.add_param_group({"params": model[3].parameters()})
+
+
+@pytest.mark.parametrize("when", [[10, 10, 10], [12, 12, 12], [7, 21, 40]], ids=str)
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("change", [unfreeze, replace_alike, replace_wider, add])
+def test_layers_that_change_are_trained_together(change, overlap, when):
+    def script():
+        optimizer = sgd(model := body_and_head(frozen=True))
+        with decentralized.join(model, optimizer):
+            train(model, when[rank()], optimizer)
+            change(model, optimizer)
+            train(model, 150 - when[rank()], optimizer)
+            inside = copy.deepcopy(model)
+        for before, after in zip(inside.parameters(), model.parameters(), strict=True):
+            assert (before - after).abs().max() < 0.1  # so they were shared all along
+        return model
+
+    assert_one_good_model(simulate(script, 3, network={"overlap": overlap}))
+
+
+def test_unfreezing_in_one_round_fetches_no_model_and_is_logged(tmp_path):
+    def script():
+        optimizer = sgd(model := body_and_head(frozen=True))
+        with decentralized.join(model, optimizer) as peer:
+            train(model, 12, optimizer)
+            unfreeze(model, optimizer)
+            train(model, 13, optimizer)
+        return peer.events
+
+    assert simulate(script, 3, out=tmp_path / "run") == [[]] * 3
+    shared = read_runs([tmp_path / "run"])[0].nodes[0].shared()
+    assert [layer.name for layer in shared.layers] == ["2.weight", "2.bias", "0.bias", "0.weight"]
+    assert (shared.sent[:, 3] > 0).tolist() == [False] * 2 + [True] * 3
+
+
+def test_a_node_that_restarts_after_the_others_have_changed_their_layers_follows_them():
+    def script():
+        optimizer = sgd(model := body_and_head(frozen=True))
+        with decentralized.join(model, optimizer):
+            train(model, 10, optimizer)
+            unfreeze(model, optimizer)
+            replace_wider(model, optimizer)
+            train(model, 300, optimizer)
+        return model
+
+    assert_one_good_model(simulate(script, 3, simulation={"crashes": [{"node": 2, "at": 1, "restart": 1.2}]}))
+
+
+@pytest.mark.parametrize("before_join", [True, False])
+def test_a_resume_after_unfreezing_gives_the_bits_of_an_unbroken_run(before_join):
+    states = {}
+
+    def script():
+        saved = states.get(rank())
+        optimizer = sgd(model := body_and_head(frozen=not (saved and before_join)))
+        with decentralized.join(model, optimizer, state=saved) as peer:
+            if not saved:
+                train(model, 10, optimizer)
+                unfreeze(model, optimizer)
+                train(model, 10, optimizer)
+                states[rank()] = peer.state_dict()
+            unfreeze(model, optimizer)
+            torch.manual_seed(rank())
+            train(model, 20, optimizer)
+        return model.state_dict()
+
+    torch.testing.assert_close(simulate(script, 2), simulate(script, 2), rtol=0, atol=0)
+
+
+def test_a_layer_that_is_frozen_comes_to_rest():
+    def script():
+        optimizer = sgd(model := body_and_head())
+        with decentralized.join(model, optimizer, sharing={"alpha": 0.1}):
+            train(model, 30, optimizer)
+            model[0].requires_grad_(False)
+            train(model, 5, optimizer)
+            frozen = model[0].weight.clone()
+            train(model, 50, optimizer)
+        return torch.equal(frozen, model[0].weight)
+
+    assert simulate(script, 2) == [True, True]
+
+
+@pytest.mark.parametrize(
+    "tables", [{"sharing": "delta"}, {"sharing": "broadcast", "privacy": {"clip": 1, "noise": 0.01}}], ids=str
+)
+def test_where_the_layers_are_fixed_the_error_comes_before_the_step_and_its_way_out_works(tables):
+    def script(frozen_at_join):
+        optimizer = sgd(model := body_and_head(frozen_at_join))
+        with decentralized.join(model, optimizer, **tables) as peer:
+            model[0].requires_grad_(False)
+            train(model, 10, optimizer)
+            unfreeze(model, optimizer)
+            train(model, 10, optimizer)
+        return peer.round
+
+    with pytest.raises(NodeError, match=r"0\.bias is new or was unfrozen.*freeze it afterwards"):
+        simulate(lambda: script(True), 2)
+    assert simulate(lambda: script(False), 2) == [4, 4]
+
+
+def test_layers_are_matched_by_name():
+    def script():
+        parts = [
+            ("a", nn.Linear(4, 4)),
+            ("b", nn.BatchNorm1d(4)),
+            ("c", nn.Linear(4, 4)),
+            ("d", nn.Linear(4, 2)),
+        ]
+        layers = nn.ModuleDict(parts[:: -1 if rank() % 2 else 1])
+        layers["b"].eval()
+        model, optimizer = nn.Sequential(*(layer for _, layer in parts)), sgd(layers)
+        with decentralized.join(layers, optimizer):
+            train(model, 100, optimizer)
+        return model
+
+    assert_one_good_model(simulate(script, 3))
+
+
+@pytest.mark.parametrize("sharing", ["broadcast", "delta"])
+def test_a_fresh_optimizer_each_epoch_gives_the_bits_of_one(sharing):
+    def script(fresh):
+        optimizer = sgd(model := body_and_head())
+        with decentralized.join(model, optimizer, sharing=sharing) as peer:
+            for _ in range(6):
+                train(model, 8, optimizer := sgd(model) if fresh else optimizer)
+        return peer.round, model.state_dict()
+
+    torch.testing.assert_close(*(simulate(lambda f=f: script(f), 2) for f in (True, False)), rtol=0, atol=0)
+
+
+def test_a_new_head_with_an_optimizer_of_its_own_is_shared():
+    def script():
+        with decentralized.join(model := body_and_head(), optimizer := sgd(model)) as peer:
+            train(model, 10, optimizer)
+            model.requires_grad_(False)[2] = nn.Linear(8, 3)
+            train(model, 101, sgd(model[2]))
+        assert peer.round == 22
+        return model
+
+    assert_one_good_model(simulate(script, 2))
+
+
+@pytest.mark.parametrize("given", [2, 1])
+def test_several_optimizers_make_one_step_together(given):
+    def script():
+        model = body_and_head()
+        optimizers = [sgd(model[0]), torch.optim.Adam(model[2].parameters(), 0.01)]
+        with decentralized.join(model, optimizers[:given]) as peer:
+            train(model, 101, *optimizers)
+            snapshot, moments = peer.snapshot(), copy.deepcopy(optimizers[1].state_dict())
+            train(model, 2, *optimizers)
+            peer.rewind(snapshot)
+            torch.testing.assert_close(optimizers[1].state_dict()["state"], moments["state"])
+            assert peer.round == 20
+        return model
+
+    assert_one_good_model(simulate(script, 2))
+
+
+def test_a_step_within_a_step_counts_once_also_after_one_has_raised():
+    class Clipped(torch.optim.SGD):
+        def step(self, closure=None):
+            nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 1.0)
+            return super().step(closure)
+
+    sgd(model := body_and_head())  # torch wraps the base's step once there is an instance
+    with decentralized.join(model, optimizer := Clipped(model.parameters(), 0.01)) as peer:
+        with pytest.raises(ZeroDivisionError):
+            optimizer.step(lambda: 1 / 0)
+        train(model, 20, optimizer)
+    assert peer.round == 4
+
+
+def test_what_an_optimizer_trains_is_shared_or_private():
+    model, scale = body_and_head(), nn.Parameter(torch.ones(3))
+    optimizer = torch.optim.SGD([*model.parameters(), scale], 0.1)
+    with pytest.raises(InputError, match=r"shape \[3\] that is not in the model: param_groups\[0\]"):
+        decentralized.join(model, optimizer)
+    with decentralized.join(model, optimizer, private=[scale, model[2]]) as peer:
+        train(model, 5, optimizer)
+        assert len(peer.state_dict()["y"]) == 40
+        optimizer.add_param_group({"params": nn.Parameter(torch.ones(7))})
+        with pytest.raises(InputError, match=r"shape \[7\]"):
+            train(model, 1, optimizer)
+
+
+def test_numpy_integers_are_whole_numbers():
+    def script():
+        connection, model, two = decentralized.connect(), body_and_head(), np.int64(2)
+        assert connection.all_gather("classes", [np.int32(rank())]) == {0: [0], 1: [1]}
+        tables = {"sharing": {"budget": np.int32(500)}, "log": {"save_shared": [np.uint8(0)]}}
+        optimizer = sgd(model)
+        with decentralized.join(
+            model, optimizer, local_steps=two, rounds=two, connection=connection, **tables
+        ) as peer:
+            train(model, 4, optimizer)
+            return peer.done, peer.average(two, score=two)
+
+    assert simulate(script, np.int64(2), seed=np.int64(1)) == [(True, {"score": 2})] * 2
