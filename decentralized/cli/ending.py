@@ -53,7 +53,10 @@ def print_summary(summary: dict[str, Any], out: Path, *, script: bool) -> None:
     lines["folder"] = str(out)
     if finished and (picture := _draw(out)):
         lines["plot"] = str(picture)
-    if summary["status"] == "interrupted" and (not script or any(out.glob("nodes/*/checkpoints/*"))):
+    has_checkpoints = any(out.glob("nodes/*/checkpoints/*"))
+    if (failed and has_checkpoints) or (
+        summary["status"] == "interrupted" and (has_checkpoints or not script)
+    ):
         flags = f"--resume --out {shlex.quote(str(out))}"
         lines["go on"] = f"the same command with {flags}" + " before the script's name" * script
     for name, text in lines.items():

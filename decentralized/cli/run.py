@@ -78,11 +78,20 @@ def _locate(flags: RunFlags, file: Path | None, name: str = "") -> tuple[Path | 
     if not flags.resume:
         return file, flags.out or new_folder(name or (file.stem if file else "demo"))
     if flags.out is None:
-        if not (file and (file.parent / "summary.json").is_file()):
+        if not (file and (file.parent / "nodes").is_dir()):
             raise InputError("--resume needs the run folder: pass it as --out DIR")
         return file, file.parent
-    if file is None and not (file := flags.out / "experiment.toml").is_file():
+    from decentralized.records.earlier import has_content
+
+    if file is None and has_content(own := flags.out / "experiment.toml"):
+        return own, flags.out
+    if file is None and not (flags.out / "nodes").is_dir():
         raise InputError(f"--resume: {flags.out} holds no run")
+    if file is None and not flags.overrides():
+        raise InputError(
+            f"--resume: {flags.out} has lost its experiment.toml. "
+            "Give the experiment file or the settings that the run began with."
+        )
     return file, flags.out
 
 

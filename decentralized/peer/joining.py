@@ -45,14 +45,11 @@ class Joining:
         known = origin.config if isinstance(origin, Node) else origin
         tables = tables_at(origin, given)
         tables |= {"network": connection.settings} if connection else {}
-        self._kept = None
-        if "checkpoint" in tables:
-            if given["checkpoint"] is None:
-                raise InputError("checkpoint: the script must ask for them, with join(..., checkpoint={})")
-            self._kept = CheckpointSettings.parse(tables.pop("checkpoint"), "checkpoint")
+        self._kept = CheckpointSettings.parse(tables.pop("checkpoint", None), "checkpoint")
+        self._asked = given["checkpoint"] is not None
         self._logs = LogSettings.parse(tables.pop("log", None), "log")
         self._most = known.schedule.most
-        earlier = earlier_method(state, known.folder.checkpoints if self._kept and known.folder else None)
+        earlier = earlier_method(state, known.folder.checkpoints if known.folder else None)
         self.settings = PeerSettings.parse(
             schedule=known.schedule, earlier=earlier, private=private, **tables
         )
@@ -83,7 +80,7 @@ class Joining:
         try:
             callbacks = [
                 *callbacks,
-                *([Milestones(kept.keep_every, loop)] if kept and kept.keep_every else []),
+                *([Milestones(kept.keep_every, loop)] if kept.keep_every else []),
             ]
             if validate and (checks := settings.validation):
                 callbacks.append(scores := Validation(checks, validate, loop))
@@ -91,9 +88,7 @@ class Joining:
                     callbacks.append(
                         EarlyStopping(checks, scores, loop, connection, settings.sharing.part.silent)
                     )
-            checkpoints = (
-                CommonCheckpoints(folder.checkpoints, kept.every, schedule) if kept and folder else None
-            )
+            checkpoints = folder and CommonCheckpoints(folder, kept.every, schedule, not self._asked)
             node.peer = build(loop, settings, connection, callbacks, checkpoints, state)
         except BaseException as error:
             connection.close(error)
@@ -101,13 +96,14 @@ class Joining:
         return node
 
     def _node(self, model: nn.Module) -> Node:
-        node, settings, kept, state = self._origin, self.settings, self._kept, self._state
+        node, settings, asked, state = self._origin, self.settings, self._asked, self._state
         if isinstance(node, Start):
-            node = node.node(settings.network, resuming=None if kept and not state else bool(state))
+            resuming = None if asked and not state else bool(state) or node.was_broken_off()
+            node = node.node(settings.network, resuming)
         other, _joined[model] = _joined.get(model, node.config), node.config
         if other.progress is node.config.progress and other.node != node.config.node:
             raise InputError("two simulated nodes share one model: build it inside the node's function")
-        if not node.config.folder and kept and (node.config.enrolment or not node.config.node):
+        if not node.config.folder and asked and (node.config.enrolment or not node.config.node):
             logger.warning("with no `out` folder, no checkpoint is written")
         if not node.config.folder and state and settings.privacy and settings.privacy.noisy:
             logger.warning(

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from decentralized.algorithms.flat import under_adapters
 from decentralized.algorithms.parts import Local
 from decentralized.algorithms.randomness import random_state, set_random_state
 from decentralized.errors import NodeError
@@ -41,13 +42,19 @@ class Loop:
         save_into(folder, self.saver or (lambda folder: save_model(self.model, folder)))
 
     def trained(self) -> dict[str, Any]:
-        """Frozen weights are left out: building the model brings them back."""
+        """Without the frozen weights."""
         parameters = self.model.named_parameters(remove_duplicate=False)
         frozen = {name for name, parameter in parameters if not parameter.requires_grad}
         return {
             "model": {name: value for name, value in self.model.state_dict().items() if name not in frozen},
             "optimizer": self.optimizer.state_dict() if self.optimizer else None,
         }
+
+    def frozen(self) -> dict[str, Tensor]:
+        """A node may have taken another's. Only peft's base is left out, which the handshake checks."""
+        base = under_adapters(self.model)
+        named = self.model.named_parameters()
+        return {name: p.detach() for name, p in named if not p.requires_grad and name not in base}
 
     def load_trained(self, state: Mapping[str, Any]) -> None:
         self.model.load_state_dict(state["model"], strict=False)
@@ -56,10 +63,6 @@ class Loop:
 
     def state_dict(self) -> dict[str, Any]:
         return self.trained() | self.surroundings()
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.load_trained(state)
-        self.load_surroundings(state)
 
     def surroundings(self) -> dict[str, Any]:
         """What each process has of its own, also where several train one model."""
@@ -83,4 +86,4 @@ def save_into(folder: Path, save: Callable[[Path], object]) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         save(folder)
     except OSError as error:
-        raise NodeError(f"cannot write the model into {folder}: {error.strerror}") from None
+        raise NodeError(f"cannot write the model into {folder}: {error.strerror or error}") from None

@@ -71,6 +71,7 @@ class Peer(Resumable):
         if the model is not finite.
         """
         self._refuse_if_closed("sync")
+        self._refuse_fresh_start()
         if self._was_hurried:  # a whole round has passed, and the loop has not come to `checkpoint`
             raise KeyboardInterrupt
         if self._deserted and self._in_block:
@@ -104,6 +105,7 @@ class Peer(Resumable):
         if self.done:
             self._last_round()
         self._steps.begin_round()
+        self._after_round()
         self._recorder.lap("between")
 
     @exclusive
@@ -193,7 +195,7 @@ class Peer(Resumable):
             if error is None:
                 self._last_round()
                 if self.folder:
-                    self._loop.save(self.folder)
+                    self._save_result(self.folder)
         except BaseException as failure:
             error = failure
             raise

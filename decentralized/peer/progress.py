@@ -3,9 +3,10 @@
 import math
 import time
 from collections.abc import Sequence
-from ctypes import Structure, c_bool, c_double, c_int64
+from ctypes import Structure, c_bool, c_char, c_double, c_int64
 from multiprocessing.sharedctypes import RawArray, RawValue
 
+LONGEST_REASON = 512  # bytes
 _DECIDING = -1
 
 
@@ -18,6 +19,7 @@ class Progress(Structure):
         ("warnings", c_int64),  # how many the node has put into its log
         ("checkpoints", c_bool),  # it has started, and can stop in step with the others
         ("ended", c_bool),  # for good, as its launcher knows
+        ("reason", c_char * LONGEST_REASON),  # why it has failed, if it had no room to write that down
     )
 
 

@@ -15,7 +15,9 @@ from decentralized.algorithms.flat import Segment
 from decentralized.atomic import replacing
 from decentralized.errors import InputError, NodeError
 from decentralized.peer.config import NodeConfig
+from decentralized.peer.progress import LONGEST_REASON
 from decentralized.protocol.actions import Event
+from decentralized.records.earlier import ResumeError
 from decentralized.records.folder import FORMAT, NodeFolder, read_versioned, write_versioned
 from decentralized.records.metrics import MetricsLog, TensorBoardLog, read_rows
 from decentralized.records.shared import LogSettings, SharedLog
@@ -35,6 +37,7 @@ class Recorder:
         self.settings = LogSettings()
         self.result: dict[str, Any] = {}  # more keys for the node's entry in the summary
         self.error: BaseException | None = None  # it counts even if the script has caught it
+        self.interruptible = False  # its loop knows nothing of checkpoints, so it may never come to one
         self.events: deque[Event] = deque(maxlen=1024)
         self.row = config.progress[config.node]
         self._node, self._folder, self._now = config.node, config.folder, config.host.now
@@ -134,9 +137,10 @@ class Recorder:
             if status == "complete" and self._folder.model.is_file():
                 with self._folder.model.open("rb") as file:
                     result["model_sha256"] = hashlib.file_digest(file, "sha256").hexdigest()
-            # On a full disk, the launcher still has the exit code.
-            with suppress(OSError):
+            try:
                 write_versioned(self._folder.result, result | self.result, indent=2)
+            except OSError:
+                self.row.reason = str(result.get("reason", "")).encode(errors="replace")[:LONGEST_REASON]
         return status
 
     def _write(self, values: Mapping[str, Any]) -> None:
@@ -167,7 +171,7 @@ def as_numbers(metrics: Mapping[str, Any], caller: str) -> dict[str, float]:
 def _explain(error: BaseException) -> dict[str, Any]:
     """Our own errors say all there is to say. Any other gets its traceback, from the user's code on."""
     if isinstance(error, NodeError | InputError):
-        return {"reason": str(error), "final": True}
+        return {"reason": str(error), "final": True, "refused": isinstance(error, ResumeError)}
     if isinstance(error, SystemExit):
         return {"reason": f"the script called exit({error.code!r})", "final": True}
     return {"reason": f"{type(error).__name__}: {error}"[:500], "traceback": traceback_of(error)}

@@ -3,11 +3,12 @@
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
-from decentralized.algorithms.hooks import lending
+from decentralized.algorithms.hooks import is_lending, lending
 from decentralized.algorithms.parts import Context
-from decentralized.errors import InputError
+from decentralized.errors import InputError, NodeError
 from decentralized.peer import start
 from decentralized.peer.callback import Callback, by_name
 from decentralized.peer.checkpoints import FORMAT, CommonCheckpoints, unwrapped, upgraded
@@ -18,9 +19,11 @@ from decentralized.peer.exchange import Exchange
 from decentralized.peer.hooks import HookList
 from decentralized.peer.loop import Loop
 from decentralized.peer.neighbours import NeighbourExchange
+from decentralized.peer.restoring import require_same_answers, restore
 from decentralized.peer.settings import PeerSettings
 from decentralized.peer.steps import Steps
 from decentralized.protocol.membership import differences
+from decentralized.records.earlier import ResumeError
 from decentralized.records.gathered import write_gathered
 
 
@@ -48,6 +51,7 @@ class Resumable:
         self._concluded = self._deserted = False
         self._genesis: str | None = None  # the SHA-256 of the first model, unless this node came late
         self._outcome: Outcome | None = None
+        self._objection: ResumeError | None = None  # to a fresh start. Loading a state lifts it.
 
         model, schedule = settings.flatten(loop.model), config.schedule
         x = model.weights.copy(settings.home(model))
@@ -97,25 +101,65 @@ class Resumable:
 
         After Ctrl-C it writes one of the same round at every node, and raises KeyboardInterrupt.
         """
-        if not (checkpoints := self._checkpoints):
-            return
+        if self._checkpoints and not self._checkpoints.automatic:
+            self._checkpoint(self._checkpoints)
+            if not self._steps.taken:
+                self._recorder.lap("between")
+
+    def _after_round(self) -> None:
+        if (checkpoints := self._checkpoints) and checkpoints.automatic and not checkpoints.rest:
+            self._checkpoint(checkpoints)
+
+    def _checkpoint(self, checkpoints: CommonCheckpoints) -> None:
         stop_round = self._connection.config.progress.stop_round()
         in_step = self._settings.network.mode == "sync" and not self._hooks.sharing.silent
         asked = stop_round is not None and (self.round >= stop_round or not in_step)
         stopping = (asked or self._links.hurried) and not self.done
-        if stopping or checkpoints.is_due(self.round, self.done):
-            with lending():
-                own = {"stopped": stopping, "peer": self.state_dict(), "records": self._recorder.state_dict()}
-            checkpoints.write(self.round, self._loop.state_dict() | own)
+        if stopping:
+            self._recorder.interruptible = False
+        if stopping or checkpoints.is_due(self.round, self.done and not checkpoints.automatic):
+            self._write_checkpoint(checkpoints, stopped=stopping)
         if stopping:
             self._connection.close()  # in good order, so that the neighbours can finish this round too
-            raise KeyboardInterrupt
-        if not self._steps.taken:
-            self._recorder.lap("between")
+            self._recorder.error = KeyboardInterrupt()
+            raise self._recorder.error
+
+    def _write_checkpoint(self, checkpoints: CommonCheckpoints, stopped: bool, closed: bool = False) -> None:
+        with lending():
+            own = {"peer": self.state_dict(), "records": self._recorder.state_dict()}
+        flags = {"stopped": stopped, "closed": closed}
+        checkpoints.write(self.round, self._loop, own | flags, must=not (checkpoints.automatic or closed))
+
+    def _save_result(self, folder: Path) -> None:
+        """The model, and a last checkpoint. If the first cannot be written, the second may yet be."""
+        checkpoints, failure = self._checkpoints, None
+        try:
+            self._loop.save(folder)
+        except Exception as error:
+            failure = error
+        if checkpoints and self.round and checkpoints.is_due_at_the_end(has_model=not failure):
+            self._write_checkpoint(checkpoints, stopped=True, closed=True)
+        if isinstance(failure, NodeError) and checkpoints and checkpoints.exist():
+            raise NodeError(f"{failure}. The checkpoints are kept: mend that, and a resume writes the model.")
+        if failure:
+            raise failure
+        self._end_automatic_stops()
+
+    def _keeps_its_own(self) -> None:
+        """The script has taken or given the peer's state, so it has checkpoints of its own."""
+        if self._checkpoints:
+            self._checkpoints.give_way()
+        self._end_automatic_stops()
+
+    def _end_automatic_stops(self) -> None:
+        if self._recorder.interruptible:
+            self._recorder.row.checkpoints = False
 
     @exclusive
     def state_dict(self) -> dict[str, Any]:
         """A copy of all that the gossip needs to go on from here, fit for `torch.save`."""
+        if not is_lending():
+            self._keeps_its_own()
         return {
             "format": FORMAT,
             "identity": {**self._identity, "the node's id": self.id},
@@ -135,6 +179,8 @@ class Resumable:
                 "a peer that has gossiped cannot go back: load the state first, or pass it to join"
             )
         self._load(state)
+        self._objection = None
+        self._keeps_its_own()
         self._exchange.model.weights.assign(state["y"])
         self._exchange.enter()
         self._connection.machine.membership.announce(self.round + 1)
@@ -158,18 +204,26 @@ class Resumable:
 
     @exclusive
     def _start(self, state: Mapping[str, Any] | None) -> None:
-        exchange, event, saved = self._exchange, self._recorder.event, None
+        exchange, checkpoints, saved = self._exchange, self._checkpoints, None
+        folder, answers = self._connection.config.folder, self._connection.machine.agreements.settled
         if state is not None:
             self._load(state)
-        rounds, least = self._checkpoints.offer() if self._checkpoints and not state else ([self.round], 0)
+            self._keeps_its_own()
+        rounds, least = checkpoints.offer() if checkpoints and not state else ([self.round], 0)
+        if folder and (rounds[-1] or (checkpoints and checkpoints.objection())):
+            require_same_answers(folder, answers)
         plan = start.agree(exchange, self._identity, rounds, least, adopt=self._settings.init == "adopt")
-        if self._checkpoints and plan.round != self.round:
-            saved = self._checkpoints.read(plan.round)
-            self._loop.load_state_dict(saved)
-            self._load(state := saved["peer"])
-            event("resumed", None, f"from the checkpoint of round {self.round}")
-        round = start.catch_up(exchange, plan, has_state=state is not None)
+        knows_its_place = state is not None
+        if checkpoints and plan.round != self.round:
+            knows_its_place = not checkpoints.automatic or bool(self._loop.stateful)
+            saved = self._resume(checkpoints, plan.round, knows_its_place)
+            state = saved["peer"]
+        round = start.catch_up(exchange, plan, has_state=knows_its_place)
         self.round = max(self.round, round or 0)
+        if checkpoints and state is None and not self.round:
+            self._objection = checkpoints.objection()
+            if not checkpoints.automatic:  # any other script may yet call `load_state_dict`
+                self._refuse_fresh_start()
         start.announce(exchange, self.round)
         if state is not None and round is None:
             if saved and state["y"] is None:
@@ -179,16 +233,35 @@ class Resumable:
         if self.round == 0:
             self._genesis = genesis_of(self._loop.model)
         self._get_ready(saved and saved["records"])
-        if folder := self._connection.config.folder:
-            write_gathered(folder, self._connection.machine.agreements.settled)
-        self._recorder.row.checkpoints = self._checkpoints is not None
+        if folder:
+            write_gathered(folder, answers)
+        self._recorder.interruptible = bool(checkpoints and checkpoints.automatic)
+        self._recorder.row.checkpoints = bool(checkpoints and not checkpoints.rest)
+
+    def _resume(self, checkpoints: CommonCheckpoints, round: int, knows_its_place: bool) -> dict[str, Any]:
+        saved, loop = checkpoints.read(round), self._loop
+        self._require_same(upgraded(saved["peer"]))
+        saved["model"] = {**checkpoints.read_frozen(saved, loop), **saved["model"]}
+        is_whole = restore(loop, saved, from_the_top=not knows_its_place)
+        self._load(saved["peer"])
+        if saved.get("closed") and self._hooks.sharing.common:  # all updates are in it, so none is owed
+            loop.model.load_state_dict(saved["model"], strict=False)
+            self._exchange.restart()
+        detail = f"from the checkpoint of round {round}" + ", but its optimizer starts anew" * (not is_whole)
+        self._recorder.event("resumed", None, detail)
+        return saved
+
+    def _refuse_fresh_start(self) -> None:
+        if self._objection:
+            raise self._objection
 
     def _get_ready(self, records: Mapping[str, Any] | None = None) -> None:
         if self._checkpoints:
             self._checkpoints.latest = self.round
         self._exchange.watch.restart()
         self._hooks.begin(self.round + 1)
-        self._recorder.open(self.round, self._hooks.sharing.segments)
+        if not self._objection:
+            self._recorder.open(self.round, self._hooks.sharing.segments)
         if records:
             self._recorder.load_state_dict(records)
         for callback in self._callbacks.values():
@@ -197,11 +270,13 @@ class Resumable:
             self._last_round()
         self._steps.begin_round()
 
-    def _load(self, state: Mapping[str, Any]) -> None:
-        state = upgraded(state)
+    def _require_same(self, state: Mapping[str, Any]) -> None:
         identity = {**self._identity, "the node's id": self.id}
         if found := differences(identity, unwrapped(state["identity"], identity)):
-            raise InputError(f"this peer and the saved one differ in {found}")
+            raise ResumeError(f"this peer and the saved one differ in {found}")
+
+    def _load(self, state: Mapping[str, Any]) -> None:
+        self._require_same(state := upgraded(state))
         self.round, self._genesis = state["round"], state["genesis"]
         self._steps.load_state_dict(state)
         vars(self._links.traffic).update(state["traffic"])
@@ -210,6 +285,7 @@ class Resumable:
             self._callbacks[name].load_state_dict(state["callbacks"][name])
 
     def _last_round(self) -> None:
+        self._refuse_fresh_start()
         if not self._finished:
             self._finished = True
             for callback in self._callbacks.values():

@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from decentralized.atomic import replacing
 from decentralized.errors import InputError
 from decentralized.peer.admission import Admission, Wish
 from decentralized.peer.charter import Charter
+from decentralized.peer.checkpoints import no_checkpoint
 from decentralized.peer.config import NodeConfig, SocketHost
 from decentralized.peer.flags import Flags
 from decentralized.peer.invitation import to_take
@@ -27,6 +28,8 @@ from decentralized.peer.progress import ProgressTable
 from decentralized.peer.rank import Place
 from decentralized.peer.rendezvous import meet
 from decentralized.protocol.settings import NetworkSettings
+from decentralized.records.checkpoints import Checkpoints
+from decentralized.records.earlier import ResumeError, has_result, retire_result
 from decentralized.records.folder import NodeFolder, RunFolder
 from decentralized.records.summary import read_result, summarize
 from decentralized.topology import GraphSettings, OpenGraph, Schedule, write_graph
@@ -71,6 +74,11 @@ class Start:
         offered = self.tables.pop("seed", 0)
         self._seed = checked_seed(offered if flags.seed is None else flags.seed)
         self.schedule = OpenGraph() if self._wish else make_schedule(flags.graph, self._seed, place.nodes)
+
+    def was_broken_off(self) -> bool:
+        """Whether the node's folder has checkpoints, and no result yet."""
+        folder = self.folder
+        return bool(folder and not has_result(folder) and Checkpoints(folder.checkpoints).rounds())
 
     def node(self, network: NetworkSettings, resuming: bool | None) -> Node:
         """It finishes when the process ends. `resuming=None` resumes unless that would lose a result."""
@@ -144,6 +152,10 @@ def _finish(node: Node, run: RunFolder | None, run_id: str | None, pid: int) -> 
         node.finish(getattr(sys, "last_value", None))
         if run:
             config, settings = node.config, node.recorder.result.get("settings")
+            if isinstance(node.recorder.error, ResumeError) and config.folder:
+                settings = None
+                with suppress(OSError):
+                    config.folder.finished.replace(config.folder.result)
             seconds = config.host.now()
             write_summary(
                 run, config.schedule, config.seed, seconds, config.progress, settings, run_id=run_id
@@ -195,7 +207,9 @@ def write_summary(
 def _take_folder(run: RunFolder, node: int, resuming: bool | None) -> NodeFolder:
     folder = run.node(node)
     if resuming is None:
-        resuming = not folder.model.exists() or any(folder.checkpoints.glob("round-*"))
+        if has_result(folder) and Checkpoints(folder.checkpoints).latest() is None:
+            raise no_checkpoint(folder)
+        resuming = True
     if (names := {path.name for path in run.path.glob("*")}) and run.nodes.name not in names:
         raise InputError(f"{run.path} is neither empty nor a run folder. Choose another `out`.")
     try:
@@ -204,5 +218,5 @@ def _take_folder(run: RunFolder, node: int, resuming: bool | None) -> NodeFolder
         raise InputError(f"{folder.path} exists. Choose another `out`, or pass `state` to go on.") from None
     except OSError as error:
         raise InputError(f"{folder.path}: cannot create it: {error.strerror}") from None
-    folder.result.unlink(missing_ok=True)
+    retire_result(folder)
     return folder

@@ -1,9 +1,14 @@
-"""A node's checkpoints: each one safetensors file, with the rest of the state as JSON in its header."""
+"""A node's checkpoints: each one safetensors file, with the rest of the state as JSON in its header.
 
+Frozen weights lie beside them, in a file that all checkpoints with the same ones name in their header.
+"""
+
+import hashlib
 import json
 import logging
 import re
 import zlib
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -28,16 +33,23 @@ class Checkpoints:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._whole: set[str] = set()  # the frozen weights that have been written, or checked
 
     def rounds(self) -> list[int]:
         return sorted(
             int(match[1]) for path in self._folder.glob("*") if (match := _NAME.fullmatch(path.name))
         )
 
-    def save(self, round: int, state: Any) -> bool:
+    def save(self, round: int, state: Any, frozen: Mapping[str, torch.Tensor] | None = None) -> bool:
+        """With `frozen` weights, the state gets their name as "frozen"."""
+        name = frozen_name(frozen) if frozen else None
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            write_state(self._path(round), state)
+            if frozen and name and name not in self._whole:
+                if self.frozen(name) is None:
+                    write_state(self._folder / name, dict(frozen))
+                self._whole.add(name)
+            write_state(self._path(round), state | {"frozen": name} if name else state, beside=name)
         except (OSError, SafetensorError) as error:
             logger.warning("The checkpoint of round %d is lost, and the run goes on: %s", round, error)
             return False
@@ -45,15 +57,25 @@ class Checkpoints:
 
     def load(self, round: int) -> Any | None:
         """Its tensors are mapped from the file."""
-        try:
-            return read_state(self._path(round), mapped=True)
-        except (OSError, SafetensorError, ValueError, LookupError, TypeError):
-            logger.warning("%s is damaged, so an earlier checkpoint is used", self._path(round))
-            return None
+        if (state := _read_whole(self._path(round))) is None:
+            logger.warning("%s is damaged, so it is not used", self._path(round))
+        return state
+
+    def latest(self) -> Any | None:
+        """The last one that is whole."""
+        return next(filter(None, (_read_whole(self._path(round)) for round in reversed(self.rounds()))), None)
+
+    def frozen(self, name: str) -> dict[str, torch.Tensor] | None:
+        """None if they are missing or damaged."""
+        return _read_whole(self._folder / Path(name).name)
 
     def keep(self, rounds: list[int]) -> None:
         """Remove all others, and what a killed writer has left."""
         others = [self._path(round) for round in self.rounds() if round not in rounds]
+        if frozen := list(self._folder.glob("frozen-*")):
+            needed = {_beside(self._path(round)) for round in rounds}
+            others += [path for path in frozen if path.name not in needed]
+            self._whole &= needed
         for path in (*others, *self._folder.glob(".*")):
             with suppress(OSError):
                 path.unlink()
@@ -62,13 +84,20 @@ class Checkpoints:
         return self._folder / f"round-{round:06}.safetensors"
 
 
-def write_state(path: Path, state: Any) -> None:
-    """`state` is a tree of dicts, lists, tuples, plain values, tensors and arrays."""
+def frozen_name(weights: Mapping[str, torch.Tensor]) -> str:
+    hasher = hashlib.sha256(repr([(name, t.dtype, tuple(t.shape)) for name, t in weights.items()]).encode())
+    for piece in raw_pieces(weights.values()):
+        hasher.update(piece)
+    return f"frozen-{hasher.hexdigest()[:24]}.safetensors"
+
+
+def write_state(path: Path, state: Any, beside: str | None = None) -> None:
+    """`state` is a tree of dicts, lists, tuples, plain values, tensors and arrays. It needs `beside` too."""
     tensors: dict[str, torch.Tensor] = {}
     tree = json.dumps(_encode(state, tensors))
     header = {"format": str(FORMAT), "tree": tree, "crc32": _checksum(f"{FORMAT}{tree}", tensors)}
     with replacing(path, durable=True) as temporary, temporary.open("wb") as file:
-        file.writelines(canonical(tensors, header))
+        file.writelines(canonical(tensors, header | ({"beside": beside} if beside else {})))
 
 
 def read_state(path: Path, *, mapped: bool = False) -> Any:
@@ -86,6 +115,18 @@ def read_state(path: Path, *, mapped: bool = False) -> Any:
     return _decode(json.loads(header["tree"]), tensors)
 
 
+def _read_whole(path: Path) -> Any | None:
+    with suppress(OSError, SafetensorError, ValueError, LookupError, TypeError):
+        return read_state(path, mapped=True)
+    return None
+
+
+def _beside(path: Path) -> str | None:
+    with suppress(OSError, SafetensorError), safe_open(path, "pt") as file:
+        return (file.metadata() or {}).get("beside")
+    return None
+
+
 def _checksum(text: str, tensors: dict[str, torch.Tensor]) -> str:
     checksum = zlib.crc32(text.encode())
     for tensor in tensors.values():
@@ -97,6 +138,9 @@ def _checksum(text: str, tensors: dict[str, torch.Tensor]) -> str:
 
 def _encode(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
     """A container becomes [kind, content], since JSON knows no tuples and no keys but strings."""
+    if isinstance(value, torch.Tensor) and value.is_sparse:
+        parts = (value._indices(), value._values(), list(value.shape), value.is_coalesced())
+        return ["sparse", _encode(parts, tensors)]
     if isinstance(value, torch.Tensor | np.ndarray):
         kind = "tensor" if isinstance(value, torch.Tensor) else "array"
         tensor = (
@@ -127,6 +171,11 @@ def _decode(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
             return tensors[name]
         case ["array", name]:
             return tensors[name].numpy()
+        case ["sparse", parts]:
+            indices, values, shape, coalesced = _decode(parts, tensors)
+            return torch.sparse_coo_tensor(
+                indices, values, shape, is_coalesced=coalesced, check_invariants=True
+            )
         case ["dict", pairs]:
             return {_decode(key, tensors): _decode(item, tensors) for key, item in pairs}
         case ["list" | "tuple" as kind, items]:

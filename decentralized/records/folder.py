@@ -21,6 +21,7 @@ class NodeFolder:
         self.log = path / "node.log"
         self.model = path / "model.safetensors"
         self.result = path / "result.json"
+        self.finished = path / "finished.json"
         self.faults = path / "faults.json"
         self.gathered = path / "gathered.json"
         self.roster = path.parent.parent / "private" / f"{path.name}.json"

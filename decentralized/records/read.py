@@ -14,6 +14,7 @@ import numpy as np
 from decentralized.errors import InputError, WireError
 from decentralized.records.append import read_rounds
 from decentralized.records.decentralizepy import read_decentralizepy
+from decentralized.records.earlier import earlier_summary, has_content
 from decentralized.records.folder import NodeFolder, RunFolder, read_versioned
 from decentralized.records.metrics import read_rows
 from decentralized.records.run import LoggedEvent, NodeHistory, Run, SharedHistory, number, parse_layers
@@ -53,7 +54,7 @@ def read_run(path: Path | str) -> Run:
 
 
 def _read_ours(folder: RunFolder) -> Run:
-    summary = folder.read_summary()
+    summary = folder.read_summary() if has_content(folder.summary) else earlier_summary(folder)
     entries = summary.get("nodes", [])
     if not isinstance(entries, list) or not all(
         isinstance(entry, dict) and type(entry.get("id")) is int for entry in entries

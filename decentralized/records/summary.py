@@ -10,7 +10,18 @@ from decentralized.records.run import number
 
 SCORES = ("accuracy", "reward", "loss")  # the first that a node logs is the one to show
 EXIT_CODES = {"complete": 0, "failed": 1, "degraded": 3, "interrupted": 130}
-_INTERNAL = ("format", "traceback", "final", "metrics", "missing", "apart", "part", "runaways", "settings")
+_INTERNAL = (
+    "format",
+    "traceback",
+    "final",
+    "refused",
+    "metrics",
+    "missing",
+    "apart",
+    "part",
+    "runaways",
+    "settings",
+)
 _OURS = {
     "format",
     "nodes",

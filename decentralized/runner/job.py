@@ -6,7 +6,7 @@ import os
 import pstats
 import runpy
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,8 @@ from decentralized.algorithms.randomness import node_seed, seed_all
 from decentralized.peer.config import NodeConfig, SocketHost
 from decentralized.peer.node import Node, launched
 from decentralized.peer.settings import PeerSettings
+from decentralized.records.folder import RunFolder
+from decentralized.runner.basis import require_same_basis
 from decentralized.runner.experiment import Experiment
 from decentralized.runner.loop import run_experiment
 from decentralized.tasks import Workload
@@ -44,6 +46,12 @@ class Job:
         if run.faulty and config.node in run.faulty.nodes:
             node.recorder.result["faulty"] = run.faulty.kind
         return node
+
+    def require_same_data(self, nodes: Iterable[int], folder: RunFolder) -> None:
+        """Before any node resumes, so that none goes on without one whose data has changed."""
+        if self.workload:
+            for node in nodes:
+                require_same_basis(folder.node(node), self.workload.facts(node))
 
     def run(self, node: Node) -> None:
         experiment, config, host = self.experiment, node.config, node.config.host

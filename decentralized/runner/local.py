@@ -7,11 +7,13 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from decentralized.errors import InputError
 from decentralized.peer.progress import ProgressTable
+from decentralized.records.earlier import Records, ResumeError
 from decentralized.records.folder import RunFolder
 from decentralized.records.summary import summarize
 from decentralized.runner.display import Display
@@ -30,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 
 def launch(experiment: Experiment, options: Options, started_at: float | None = None) -> dict[str, Any]:
-    """Returns the summary. An InputError means that nothing was started or overwritten."""
+    """Returns the summary. An InputError means that nothing was trained or overwritten."""
     started_at = started_at or time.time()
     check_size(experiment.run.graph.nodes, options)
     run, schedule = experiment.run, experiment.schedule
@@ -61,7 +63,10 @@ def launch(experiment: Experiment, options: Options, started_at: float | None = 
         else:
             engine = SimulatedNodes(job, progress)
         tables = experiment.resolved(job.settings)
-        folder = lock_run(options, tables, None if schedule.is_open else schedule.graph, stack)
+        before, graph = Records(RunFolder(options.out.absolute()), nodes), schedule.graph
+        folder = lock_run(
+            options, tables, None if schedule.is_open else graph, stack, partial(job.require_same_data, nodes)
+        )
         if site and not is_whole:
             site.settle(tables)
             new_id = site.run_id((run.seed, schedule.fingerprint, job.settings and job.settings.describe()))
@@ -71,9 +76,13 @@ def launch(experiment: Experiment, options: Options, started_at: float | None = 
         folder.write_summary({"status": "running", "run_id": run_id})
 
         folder = RunFolder(folder.path.absolute())  # a script may change its directory
-        with engine, Display(progress, folder, nodes, None if run.script else run.rounds) as display:
-            supervisor = Supervisor(engine, folder, nodes, progress, display)
-            results = supervisor.run(restarts=options.restarts)
+        try:
+            with engine, Display(progress, folder, nodes, None if run.script else run.rounds) as display:
+                supervisor = Supervisor(engine, folder, nodes, progress, display)
+                results = supervisor.run(restarts=options.restarts, resuming=options.resume)
+        except ResumeError:
+            before.restore()
+            raise
 
         summary = {
             "run_id": run_id,

@@ -9,6 +9,7 @@ from decentralized.peer.peer import Peer
 from decentralized.peer.settings import PeerSettings
 from decentralized.peer.tables import ConsolidateSettings
 from decentralized.records.summary import SCORES
+from decentralized.runner.basis import WithBasis, require_same_basis
 from decentralized.runner.callbacks import (
     GradientClip,
     Personalization,
@@ -24,6 +25,9 @@ from decentralized.tasks import Task, Workload
 def run_experiment(experiment: Experiment, settings: PeerSettings, workload: Workload, node: int) -> None:
     connection = connect(network=settings.network)
     task: Any = workload.task(node, connection.all_gather)  # the experiment has checked what it can do
+    basis = task.describe() | workload.facts(node)
+    if folder := connection.config.folder:
+        require_same_basis(folder, basis)
     run, needs, train_loss = experiment.run, settings.needs(), TrainLoss()
     if validation := experiment.validation(settings):
         task.hold_out(validation.fraction, validation.samples)
@@ -43,7 +47,7 @@ def run_experiment(experiment: Experiment, settings: PeerSettings, workload: Wor
         log=run.log,
         init=run.init,
         rounds=run.rounds,
-        stateful=task,
+        stateful=WithBasis(task, basis),
         callbacks=callbacks,
         save=task.save,
         private=settings.private,

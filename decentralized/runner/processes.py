@@ -165,7 +165,7 @@ def _hear_stop_signals(node: Node) -> None:
     """SIGINT is the launcher's. A SIGTERM may have reached it too, and it first tries a stop in step."""
 
     def interrupt(number: int, _: object) -> None:
-        if not node.recorder.row.checkpoints:
+        if not node.recorder.row.checkpoints or (node.recorder.interruptible and number == signal.SIGINT):
             node.recorder.error = KeyboardInterrupt()
             raise node.recorder.error
         timer = threading.Timer(_TERM_GRACE * (number == signal.SIGTERM), node.hurry)

@@ -14,6 +14,7 @@ import numpy as np
 
 from decentralized.atomic import replacing
 from decentralized.errors import InputError
+from decentralized.records.earlier import earlier_summary
 from decentralized.records.folder import RunFolder
 from decentralized.records.summary import read_result, summarize
 from decentralized.runner.experiment import Experiment
@@ -47,7 +48,7 @@ def launch(experiment: Experiment, options: Options, started_at: float | None = 
     with ExitStack() as stack:
         ray = _connect(stack)
         folder = lock_run(options, tables, experiment.schedule.graph, stack)
-        earlier = folder.read_summary() if folder.summary.exists() else {"status": "failed"}
+        earlier = earlier_summary(folder) if folder.summary.exists() else {"status": "failed"}
         summary = {"status": "running", "run_id": earlier.get("run_id") or os.urandom(8).hex()}
         folder.write_summary(summary)
         try:

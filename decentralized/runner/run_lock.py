@@ -1,6 +1,6 @@
 """Taking a run folder: a new one, or one to resume."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 from decentralized.atomic import output_file
 from decentralized.errors import InputError
 from decentralized.peer.charter import is_unused
+from decentralized.records.earlier import earlier_summary, has_content
 from decentralized.records.folder import RunFolder
 from decentralized.runner.experiment import Experiment
 from decentralized.runner.options import Options
@@ -32,14 +33,19 @@ _MAY_CHANGE = (
 
 
 def lock_run(
-    options: Options, tables: Mapping[str, Any], graph: nx.Graph | None, stack: ExitStack
+    options: Options,
+    tables: Mapping[str, Any],
+    graph: nx.Graph | None,
+    stack: ExitStack,
+    check: Callable[[RunFolder], None] | None = None,
 ) -> RunFolder:
-    """Other launchers are kept out of the folder until `stack` closes."""
+    """Other launchers are kept out of the folder until `stack` closes. `check` may refuse a resume."""
     folder = RunFolder(options.out)
     is_retry = is_unused(folder)
-    resuming = options.resume and folder.experiment.is_file() and not is_retry
+    holds_run = holds_a_run(folder)
+    resuming = options.resume and holds_run and not is_retry
     if not (resuming or is_retry):
-        if folder.experiment.is_file():
+        if holds_run:
             raise InputError(f"{folder.path} holds a run. Choose another --out, or go on with --resume.")
         RunFolder.create(folder.path)
     try:
@@ -50,10 +56,20 @@ def lock_run(
         pass  # some network file systems have no locks
     if resuming:
         require_same(folder, tables, graph)
+        if check:
+            check(folder)
     if graph is not None:
         write_graph(graph, folder.graph)
     write_experiment(folder, tables)
     return folder
+
+
+def holds_a_run(folder: RunFolder) -> bool:
+    """Also one whose launcher was killed before it had written its settings."""
+    if folder.experiment.is_file():
+        return True
+    names = {path.name for path in folder.path.glob("[!.]*")}
+    return folder.nodes.is_dir() and (bool(folder.node_ids()) or names <= {"nodes", folder.graph.name})
 
 
 def write_experiment(folder: RunFolder, tables: Mapping[str, Any]) -> None:
@@ -65,6 +81,25 @@ def write_experiment(folder: RunFolder, tables: Mapping[str, Any]) -> None:
 
 
 def require_same(folder: RunFolder, tables: Mapping[str, Any], graph: nx.Graph | None) -> None:
+    """As far as the folder's files still tell. The checkpoints know the model, the method and the data."""
+    if has_content(folder.experiment):
+        _require_same_settings(folder, tables)
+        if (graph is None) == folder.graph.exists():
+            raise InputError(
+                f"--resume: {folder.path} was run {'on a fixed graph' if graph is None else 'by invite'}"
+            )
+    done = earlier_summary(folder).get("rounds", 0)
+    if tables.get("rounds", done) < done:
+        raise InputError(f"--resume: {folder.path} has {done} rounds already, more than {tables['rounds']}")
+    if (
+        graph is not None
+        and has_content(folder.graph)
+        and not nx.utils.graphs_equal(nx.Graph(read_graph(folder.graph).edges), nx.Graph(graph.edges))
+    ):
+        raise InputError(f"--resume: {folder.path} was run on another graph")
+
+
+def _require_same_settings(folder: RunFolder, tables: Mapping[str, Any]) -> None:
     """The folder's experiment is resolved anew, so that a key which a later version added has its default."""
     saved = Experiment.read(folder.experiment)
     before, now = flatten(saved.resolved()), flatten(tables)
@@ -79,14 +114,3 @@ def require_same(folder: RunFolder, tables: Mapping[str, Any], graph: nx.Graph |
         ):
             was, wanted = (repr(values[key]) if key in values else "unset" for values in (before, now))
             raise InputError(f"--resume: {folder.path} was run with {key} = {was}, not {wanted}")
-    done = folder.read_summary().get("rounds", 0) if folder.summary.exists() else 0
-    if now.get("rounds", done) < done:
-        raise InputError(f"--resume: {folder.path} has {done} rounds already, more than {now['rounds']}")
-    if (graph is None) == folder.graph.exists():
-        raise InputError(
-            f"--resume: {folder.path} was run {'on a fixed graph' if graph is None else 'by invite'}"
-        )
-    if graph is not None and not nx.utils.graphs_equal(
-        nx.Graph(read_graph(folder.graph).edges), nx.Graph(graph.edges)
-    ):
-        raise InputError(f"--resume: {folder.path} was run on another graph")

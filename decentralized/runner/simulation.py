@@ -156,7 +156,8 @@ class SimulatedNodes:
 
     def interrupt(self) -> None:
         for id, node in self._nodes.items():
-            node.hurry() if node.recorder.row.checkpoints else self._network.nodes[id].interrupt()
+            stops_itself = node.recorder.row.checkpoints and not node.recorder.interruptible
+            node.hurry() if stops_itself else self._network.nodes[id].interrupt()
 
     def kill(self) -> None:
         self._network.kill()

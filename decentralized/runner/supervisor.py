@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, Protocol, Self
 
 from decentralized.peer.progress import ProgressTable
+from decentralized.records.earlier import ResumeError, retire_result
 from decentralized.records.folder import NodeFolder, RunFolder
 from decentralized.records.summary import EXIT_CODES, read_result
 from decentralized.runner.display import Display
@@ -81,8 +82,8 @@ class Supervisor:
         self._hurry_at: float | None = None
         self._kill_at: float | None = None
 
-    def run(self, *, restarts: int) -> list[dict[str, Any]]:
-        """Returns every node's result."""
+    def run(self, *, restarts: int, resuming: bool) -> list[dict[str, Any]]:
+        """Returns every node's result. Raises ResumeError as soon as one refuses to resume."""
         results: dict[int, dict[str, Any]] = {}
         restarted: Counter[int] = Counter()
         with self.requests:
@@ -91,6 +92,8 @@ class Supervisor:
             while self._engine.running:
                 for node, code in self._engine.reap(_TICK).items():
                     results[node] = result = self._result(node, code)
+                    if resuming and result.get("refused") and not restarted[node]:
+                        raise ResumeError(result["reason"])
                     crashed = (
                         result["status"] == "failed" and not result.get("final") and not self.requests.count
                     )
@@ -113,8 +116,8 @@ class Supervisor:
 
     def _start(self, node: int) -> None:
         if not self.requests.count:
-            self._folder.node(node).result.unlink(missing_ok=True)
-            self._progress[node].checkpoints = False
+            retire_result(self._folder.node(node))
+            self._progress[node].checkpoints, self._progress[node].reason = False, b""
             self._engine.start(node, self._folder.node(node))
 
     def _stop(self) -> None:
@@ -144,4 +147,5 @@ class Supervisor:
         if code == 0:  # it had no room to say more
             return known | {"status": "complete"}
         reason = f"killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+        reason = row.reason.decode(errors="replace") or reason
         return known | {"status": "interrupted" if self.requests.count else "failed", "reason": reason}

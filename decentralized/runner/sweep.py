@@ -72,7 +72,7 @@ def plan(
         folder = RunFolder(out / _name({**point, "seed": seed}))
         check_size(experiment.run.graph.nodes, Options(folder.path))
         tables = experiment.resolved()
-        if folder.experiment.is_file():
+        if folder.nodes.is_dir():
             require_same(folder, tables, experiment.schedule.graph)
         trials[folder.path] = Trial(point, experiment, folder)
     return list(trials.values())

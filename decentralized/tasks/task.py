@@ -76,6 +76,9 @@ class Workload(Protocol):
         Returns the model that it tried, if there was a batch.
         """
 
+    def facts(self, node: int) -> dict[str, Any]:
+        """Of the data that the node trains on, by names fit for a message. A resume needs the same."""
+
     def task(self, node: int, gather: AllGather) -> Task:
         """Build the weights that all nodes start from, then seed torch for this node."""
 

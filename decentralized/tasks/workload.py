@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import msgpack
@@ -45,6 +45,14 @@ class RawData(NamedTuple):
     def can_be_told(self) -> bool:
         return len(msgpack.packb(self.summary.model_dump())) <= MAX_SUMMARY_BYTES
 
+    def facts(self) -> dict[str, Any]:
+        return {
+            "the labels": sorted(self.summary.labels or ()),
+            "the input columns": list(self.train.columns),
+            "the number of samples": len(self.train),
+            "the samples' fingerprint": self.train.fingerprint(),
+        }
+
     def encoded(self, summaries: Mapping[str, DataSummary] | None = None) -> NodeData:
         """As `summaries` agree, or else by its own alone."""
         encoding = Encoding.agreed(summaries or {self.train.origin: self.summary}, pixels=self.pixels)
@@ -81,6 +89,9 @@ class Recipe(Generic[Tables]):
 
     def task(self, data: NodeData, node: int) -> Task:
         return task_class(self.tables.kind)(self, data, node)
+
+    def facts(self) -> dict[str, Any]:
+        return {"the replay data's fingerprint": self.trusted.samples.fingerprint()} if self.trusted else {}
 
     def dry_run(self, data: NodeData) -> "Module":
         return task_class(self.tables.kind).dry_run(self, data)
@@ -126,7 +137,7 @@ class SampleTables(TaskTables):
         whole, recipe = raw.encoded(), self._recipe(seed, raw.train)
         if recipe.trusted:
             recipe.trusted.encoded(whole.encoding)
-        return DealtData(recipe, whole, partition(whole.train, self.data, nodes, seed))
+        return DealtData(recipe, raw, whole, partition(whole.train, self.data, nodes, seed))
 
     def _read(self, node: int, nodes: int, seed: int) -> RawData:
         raw = self.read(node, nodes, seed)
@@ -151,11 +162,16 @@ class DealtData:
     """One data set, partitioned. Every node is tested on the whole test set."""
 
     recipe: Recipe
+    raw: RawData
     whole: NodeData
     parts: list[Samples]
 
     def check(self) -> "Module":
         return self.recipe.dry_run(self.whole)
+
+    def facts(self, node: int) -> dict[str, Any]:
+        own = replace(self.raw.train, rows=self.parts[node].rows)
+        return self.raw._replace(train=own).facts() | self.recipe.facts()
 
     def task(self, node: int, gather: AllGather) -> Task:
         return self.recipe.task(self.whole._replace(train=self.parts[node]), node)
@@ -203,6 +219,9 @@ class OwnData:
 
     def check(self) -> "Module | None":
         return self.recipe.dry_run(self.example) if len(self.example.train) else None
+
+    def facts(self, node: int) -> dict[str, Any]:
+        return self.sites[node].facts() | self.recipe.facts()
 
     def task(self, node: int, gather: AllGather) -> Task:
         site = self.sites[node]

@@ -2,7 +2,6 @@
 
 import signal
 
-import pytest
 import torch
 
 import decentralized
@@ -61,19 +60,19 @@ def test_ctrl_c_stops_all_in_one_round_and_resumes_give_the_bits_of_an_unbroken_
     assert [row["round"] for row in run.rows(0) if "bytes_sent" in row] == list(range(1, 51))
 
 
-@pytest.mark.parametrize("checkpoint", [{}, None])
-def test_the_launcher_offers_a_resume_only_if_the_script_has_checkpoints(checkpoint, tmp_path):
+def test_ctrl_c_gives_a_script_that_asks_for_no_checkpoints_a_common_one(tmp_path):
     (tmp_path / "script.py").write_text(
         "import time, torch, decentralized\n"
-        f"with decentralized.join(torch.nn.Linear(2, 2), checkpoint={checkpoint}) as peer:\n"
+        "with decentralized.join(torch.nn.Linear(2, 2)) as peer:\n"
         "    while True:\n"
-        "        peer.sync(), peer.checkpoint(), time.sleep(0.02)\n"
+        "        peer.sync(), time.sleep(0.02)\n"
     )
     with running(tmp_path, "launch", "--nodes=2", "script.py") as run:
         until(lambda: run.round(0) and run.round(1))
         run.process.send_signal(signal.SIGINT)
-        run.end(130)
-    assert ("--resume" in run.said) == (checkpoint is not None), run.said
+        [stopped] = {node["rounds"] for node in run.end(130)["nodes"]}
+    assert len(list(run.out.glob(f"nodes/*/checkpoints/round-{stopped:06}.safetensors"))) == 2
+    assert "--resume" in run.said, run.said
 
 
 def test_a_state_that_names_its_layers_as_under_ddp_loads():

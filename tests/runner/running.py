@@ -84,3 +84,9 @@ def hashes(summary):
     found = [node["model_sha256"] for node in summary["nodes"]]
     assert all(found)
     return found
+
+
+def contents(out):
+    """Of a run folder's files, apart from those in which a node says what it is doing."""
+    files = (path for path in out.rglob("*") if path.name not in ("node.log", "status.json", ".lock"))
+    return {path: path.read_bytes() for path in files if path.is_file()}

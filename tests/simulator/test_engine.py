@@ -74,12 +74,12 @@ def test_ctrl_c_stops_all_nodes_at_one_checkpoint(launched, tmp_path):
     assert hashes(launched(longer, resume=True, simulated=True)) == hashes(launched(longer, out="unbroken"))
 
 
-def test_ctrl_c_stops_a_script_that_has_no_checkpoints(launched):
+def test_ctrl_c_stops_a_script_that_keeps_its_own_checkpoints(launched):
     script = """
     import os, signal, torch, decentralized
     with decentralized.join(torch.nn.Linear(1, 1)) as peer:
         while True:
-            peer.sync()
+            peer.sync(), peer.state_dict()
             if (peer.rank, peer.round) == (1, 3):
                 os.kill(os.getpid(), signal.SIGINT)
     """

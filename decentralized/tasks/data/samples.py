@@ -1,5 +1,7 @@
 """Samples as a reader hands them over."""
 
+import hashlib
+import json
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -44,6 +46,16 @@ class Samples:
 
     def subset(self, positions: np.ndarray) -> Self:
         return replace(self, rows=self.rows[positions])
+
+    def fingerprint(self) -> str:
+        """Of the inputs and labels of its rows, in their order."""
+        hasher, step = hashlib.sha256(), max(1, 2**20 // max(1, self.x[:1].size))
+        for array in (self.x, self.y):
+            for start in range(0, len(self), step):
+                piece = array.take(self.rows[start : start + step], axis=0)
+                is_text = piece.dtype.kind in "OUS"
+                hasher.update(json.dumps(list(map(str, piece.flat))).encode() if is_text else piece.tobytes())
+        return hasher.hexdigest()[:16]
 
     def split(self, count: int) -> tuple[Self, Self]:
         """The rest, and `count` random samples. They are the same in every run, so that scores compare."""

@@ -1,5 +1,6 @@
 """Each node's environment: the home, one of Gymnasium's, or the user's own."""
 
+import hashlib
 from collections.abc import Callable
 from functools import cache
 
@@ -41,6 +42,15 @@ def maker(settings: EnvSettings, *, node: int, nodes: int, seed: int) -> Make:
         return TimeLimit(env, settings.max_steps or (env.spec and env.spec.max_episode_steps) or MAX_STEPS)
 
     return make
+
+
+def facts_of(settings: EnvSettings, *, node: int, seed: int) -> dict[str, str]:
+    """Of a home's own measurements. What any other environment reads is unknown."""
+    if settings.name != HOME or not (home := HomeOptions.parse(settings.options, "env.options")).profile:
+        return {}
+    return {
+        "the profile's fingerprint": hashlib.sha256(home.days(seed, node).values.tobytes()).hexdigest()[:16]
+    }
 
 
 def _registered(settings: EnvSettings) -> gymnasium.Env:

@@ -1,0 +1,61 @@
+"""Bringing a checkpoint back into a loop, and refusing one that the loop does not go with."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from decentralized.algorithms.randomness import random_state
+from decentralized.peer.loop import Loop
+from decentralized.protocol import agreements
+from decentralized.records.earlier import ResumeError
+from decentralized.records.folder import NodeFolder
+from decentralized.records.gathered import read_gathered
+
+
+def restore(loop: Loop, saved: Mapping[str, Any], *, from_the_top: bool) -> bool:
+    """Returns whether the optimizer has its state back.
+
+    A loop that runs again `from_the_top` keeps its learning rates, because its scheduler starts anew. Unless
+    it counts in rounds, it also draws the same random numbers, so that it splits its data as before.
+    """
+    is_whole = saved["optimizer"] is not None or loop.optimizer is None
+    if is_whole:
+        try:
+            if from_the_top:
+                _keep_rates(loop.trained()["optimizer"], saved["optimizer"])
+            loop.load_trained(saved)
+        except Exception:  # it may have gained groups while it ran, or not be made for loading at all
+            if not from_the_top:
+                raise
+            is_whole = False
+    if not is_whole:
+        replace(loop, optimizer=None).load_trained(saved)
+    if "task" in saved:
+        draws_again = from_the_top and not loop.rounds
+        loop.load_surroundings({**saved, "random": random_state()} if draws_again else saved)
+    return is_whole
+
+
+def require_same_answers(folder: NodeFolder, settled: Mapping[str, bytes]) -> None:
+    """The saved model was built on the earlier answers of `all_gather`, such as the classes."""
+    for name, answer in read_gathered(folder).items():
+        before, now = agreements.read(answer), agreements.read(settled.get(name, answer))
+        for node in sorted(before.keys() | now.keys()):
+            if (was := repr(before.get(node))) != (given := repr(now.get(node))):
+                raise ResumeError(
+                    f"all_gather({name!r}): node {node} gave {was:.200} when the saved model was built, and "
+                    f"now gives {given:.200}. Bring the earlier data back, or start anew in another folder. "
+                    "If the model does not depend on it, remove each node's gathered.json."
+                )
+
+
+def _keep_rates(fresh: Any, saved: Any) -> None:
+    for own, group in zip(_groups(fresh), _groups(saved), strict=True):
+        group.update({key: own[key] for key in ("lr", "initial_lr") if key in own})
+
+
+def _groups(state: Any) -> list[dict[str, Any]]:
+    """The parameter groups in the state of any number of optimizers."""
+    if isinstance(state, Mapping):
+        return list(state["param_groups"]) if "param_groups" in state else _groups(list(state.values()))
+    return [group for each in state for group in _groups(each)] if isinstance(state, list | tuple) else []
