@@ -137,7 +137,12 @@ class Resumable:
             self._loop.save(folder)
         except Exception as error:
             failure = error
-        if checkpoints and self.round and checkpoints.is_due_at_the_end(has_model=not failure):
+        if (
+            checkpoints
+            and self.round
+            and self._concluded
+            and checkpoints.is_due_at_the_end(has_model=not failure)
+        ):
             self._write_checkpoint(checkpoints, stopped=True, closed=True)
         if isinstance(failure, NodeError) and checkpoints and checkpoints.exist():
             raise NodeError(f"{failure}. The checkpoints are kept: mend that, and a resume writes the model.")
