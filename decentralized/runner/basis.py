@@ -27,7 +27,7 @@ class WithBasis:
 def require_same_basis(folder: NodeFolder, basis: Mapping[str, Any]) -> None:
     """As far as both it and the node's latest checkpoint tell."""
     saved = Checkpoints(folder.checkpoints).latest()
-    before = saved["task"].get("basis", {}) if saved else {}
+    before = saved.get("task", {}).get("basis", {}) if saved else {}
     for key in basis:
         if key in before and (change := _change(before[key], basis[key])):
             raise ResumeError(
