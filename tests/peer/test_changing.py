@@ -255,3 +255,23 @@ def test_numpy_integers_are_whole_numbers():
             return peer.done, peer.average(two, score=two)
 
     assert simulate(script, np.int64(2), seed=np.int64(1)) == [(True, {"score": 2})] * 2
+
+
+def test_a_restart_from_a_checkpoint_with_another_head_takes_that_head(tmp_path):
+    def script():
+        optimizer = sgd(model := body_and_head(frozen=True))
+        with decentralized.join(model, optimizer, checkpoint={"every": 5}, rounds=60) as peer:
+            for step in range(1000):
+                if peer.round >= 2 and model[2].out_features == 2:
+                    unfreeze(model, optimizer)
+                    model[2] = nn.Linear(8, 3)
+                    optimizer = sgd(model)
+                if peer.done:
+                    return peer.finish() or (model, step)
+                train(model, 1, optimizer)
+                peer.checkpoint()
+
+    crash = {"crashes": [{"node": 1, "at": 1, "restart": 1.2}]}
+    models, steps = zip(*simulate(script, 2, out=tmp_path / "run", simulation=crash), strict=True)
+    assert_one_good_model(models)
+    assert steps[1] < steps[0]

@@ -68,6 +68,7 @@ PARTS = {
     "random": lambda: Holder(torch.rand(5, dtype=torch.float64)),
     "float8": lambda: Holder(torch.ones(2).to(torch.float8_e4m3fn)),
     "sparse": lambda: Holder(torch.eye(3).to_sparse()),
+    "compressed": lambda: Holder(torch.eye(3).to_sparse_csr()),
     "expanded": lambda: Holder(torch.ones(1).expand(3)),
     "empty": lambda: Holder(torch.empty(0)),
     "phase": lambda: Holder(torch.ones(2, dtype=torch.complex64), lambda held: held * 1j),
@@ -76,7 +77,7 @@ PARTS = {
     "growing": lambda: Holder(torch.zeros(1), lambda held: torch.zeros(len(held) + 1 + rank())),
 }
 MODELS = st.lists(st.sampled_from(list(PARTS)), min_size=1, max_size=4)
-pytestmark = pytest.mark.filterwarnings("ignore:.*(quantiz|reduce_range|[cC]omplex)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(quantiz|reduce_range|[cC]omplex|Sparse)")
 
 
 def train(parts, joins=True, **tables):
