@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import wraps
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -38,6 +39,34 @@ class Step:
         """Where the round's steps started. The default method works it out only if it is asked for."""
         return self._x if isinstance(self._x, Tensor) else self._x()
 
+    def trained(self) -> set[Tensor]:
+        """The parameters that this step moves. Any other's gradient is stale, or for another optimizer."""
+        groups = self.optimizer.param_groups
+        return {tensor for group in groups for tensor in group["params"] if tensor.grad is not None}
+
+    def unscale(self) -> bool:
+        """Give the gradients their true size. False if they have overflowed, and the step will do nothing.
+
+        GradScaler leaves both to a fused optimizer, and tells it through two attributes.
+        """
+        if getattr(self.optimizer, "found_inf", False):
+            return False
+        if (scale := getattr(self.optimizer, "grad_scale", None)) is not None:
+            for tensor in self.trained():
+                assert tensor.grad is not None
+                tensor.grad.div_(scale.to(tensor.device))
+            self.optimizer.grad_scale = None  # type: ignore[attr-defined]
+        return True
+
+
+def _on_true_gradients(hook: Callable[[Any, Step], None]) -> Callable[[Any, Step], None]:
+    @wraps(hook)
+    def on_gradients(part: Any, step: Step) -> None:
+        if step.unscale():
+            hook(part, step)
+
+    return on_gradients
+
 
 class Update(NamedTuple):
     """What a round's steps did: y = x + trained + shift. None of it may be changed in place."""
@@ -60,6 +89,11 @@ class Update(NamedTuple):
 
 class _ChecksState(ABCMeta):
     """Tries `state` as soon as an object is built, rather than hours later at its first checkpoint."""
+
+    def __init__(cls, name: str, bases: tuple[type, ...], members: dict[str, Any], **options: Any) -> None:
+        super().__init__(name, bases, members, **options)
+        if bases and "on_gradients" in members:
+            cls.on_gradients = _on_true_gradients(members["on_gradients"])
 
     def __call__(cls, *args: Any, **options: Any) -> Any:
         hooks = super().__call__(*args, **options)

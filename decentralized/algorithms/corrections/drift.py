@@ -159,8 +159,10 @@ class Proximal(Correction):
         self._anchors = self._anchors or [
             piece.to(tensor) for tensor, piece in zip(tensors, step.weights.split(step.x), strict=True)
         ]
+        trained = step.trained()
         for tensor, anchor in zip(tensors, self._anchors, strict=True):
-            if tensor.grad is not None and tensor.grad.is_sparse:
+            if tensor.grad is None or tensor not in trained:
+                continue
+            if tensor.grad.is_sparse:
                 raise InputError("correction.method = 'proximal' needs dense gradients: drop sparse=True")
-            if tensor.grad is not None:
-                tensor.grad.add_(tensor.detach() - anchor, alpha=self.mu)
+            tensor.grad.add_(tensor.detach() - anchor, alpha=self.mu)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from decentralized.algorithms.flat import as_tensor
 from decentralized.algorithms.hooks import Step
+from decentralized.algorithms.mixing.metropolis import Metropolis
 from decentralized.algorithms.parts import Context, View
 from decentralized.algorithms.selection import largest
 from decentralized.algorithms.sharing.base import Payload, Rule, Share, Sharing
@@ -44,10 +45,10 @@ class Masked(Sharing):
         precision: Precision = "fp32"
 
         def check(self, mixing: Any, correction: Any) -> None:
-            if mixing.part.judges or mixing.needs():
+            if mixing.part is not Metropolis or mixing.needs():
                 raise InputError(
                     "sharing.method = 'masked' takes no mixing.rule or mixing.weights: it has a mean of "
-                    "its own, over the nodes that hold each weight"
+                    "its own, over the nodes that hold each weight. Leave them out, or use delta."
                 )
             if correction.part.sums_pulls or correction.part.tracks:
                 raise InputError(
@@ -83,14 +84,15 @@ class Masked(Sharing):
 
     def on_gradients(self, step: Step) -> None:
         """Sums them for regrowth, and scales them: with a fifth of its inputs, a unit learns slower."""
+        trained = step.trained()
         if self._drop_share(self.round):
             if self.gradient is None:
                 self.gradient = torch.zeros_like(self.mask)
             for tensor, total in zip(step.weights.tensors, step.weights.split(self.gradient), strict=True):
-                if tensor.grad is not None:
+                if tensor.grad is not None and tensor in trained:
                     total.add_(tensor.grad.detach().to(total))
         for tensor, _, density in self._sparse(step):
-            if tensor.grad is not None:
+            if tensor.grad is not None and tensor in trained:
                 tensor.grad.mul_(density**-self.settings.boost)
 
     def after_step(self, step: Step) -> None:
