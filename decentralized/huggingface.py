@@ -1,17 +1,20 @@
 """Joining a network from the Trainer of transformers."""
 
+import inspect
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from safetensors import SafetensorError
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from decentralized.errors import InputError
-from decentralized.peer.join import join
 from decentralized.peer.peer import Peer
 from decentralized.records.checkpoints import read_state, write_state
+from decentralized.trainers.claims import Claims
+from decentralized.trainers.member import Member
 
 __all__ = ["GossipCallback"]
 
@@ -26,54 +29,110 @@ class GossipCallback(TrainerCallback):
     """
 
     def __init__(self, local_steps: int = 5, **options: Any) -> None:
-        self.peer: Peer | None = None
-        self._local_steps, self._options = local_steps, options
+        self._options, self._claims = {"local_steps": local_steps, **options}, Claims()
+        self._member: Member | None = None
+        self._trainer: Trainer | None = None  # while it trains
+
+    @property
+    def peer(self) -> Peer | None:
+        return self._member.peer if self._member else None
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
     ) -> None:
+        trainer, checkpoint = _caller()
+        if self._member and trainer is self._trainer:  # as `auto_find_batch_size` does, when memory runs out
+            _check_budget(self._member, state.max_steps - state.global_step)
+        else:
+            self._member = self._join(args, state, checkpoint, given["model"], given["optimizer"])
+            self._trainer = trainer
+            _add_to_checkpoints(trainer, self._member.peer)
+        self._member.seeds.move_global()
+        self._member.seeds.move_order(given["train_dataloader"])
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
+    ) -> None:
+        control.should_training_stop |= bool(self._member and self._member.must_stop)
+
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
+    ) -> None:
+        if self._member:
+            self._member.log(_in_our_names(given["logs"]))
+
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
+    ) -> None:
+        if self._member and self._trainer:
+            del self._trainer._save_checkpoint
+            self._trainer = None
+            self._member.peer.close()
+            self._claims.release()
+
+    def _join(
+        self, args: TrainingArguments, state: TrainerState, checkpoint: Any, model: Any, optimizer: Any
+    ) -> Member:
         if args.deepspeed:
             raise InputError("GossipCallback: DeepSpeed keeps the weights where a peer cannot reach them")
-        optimizer = given["optimizer"]
+        saves = args.save_strategy != "no" or getattr(args, "enable_jit_checkpoint", False)
+        if saves and args.should_save and not self._claims.take(args.output_dir or "."):
+            raise InputError(
+                f"GossipCallback: another node writes its checkpoints into {args.output_dir} too. "
+                'Give each its own, as with output_dir=f"out{decentralized.rank()}".'
+            )
         while hasattr(optimizer, "optimizer"):  # accelerate's wrapper runs no hooks
             optimizer = optimizer.optimizer
         options = dict(self._options)
         if args.world_size > 1:  # a callback gets the model without DDP's wrapper
             options.setdefault("group", torch.distributed.group.WORLD)
-        if isinstance(self._local_steps, int) and self._local_steps > 0:  # `join` words what else it may be
-            options.setdefault("rounds", max(1, state.max_steps // self._local_steps))
-        if (saved := _state_file(args, state)).is_file() and state.global_step:
-            options.setdefault("state", read_state(saved))
-        self.peer = join(given["model"], optimizer, local_steps=self._local_steps, **options)
-
-    def on_step_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
-    ) -> None:
-        control.should_training_stop |= bool(self.peer and self.peer.deserted)
-
-    def on_log(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
-    ) -> None:
-        if self.peer:
-            self.peer.log(_in_our_names(given["logs"]))
-
-    def on_save(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
-    ) -> None:
-        own = self.peer.state_dict() if self.peer else None  # all ranks ask, and only the first gets any
-        if own and (path := _state_file(args, state)).parent.is_dir():
-            write_state(path, own)
-
-    def on_train_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
-    ) -> None:
-        if self.peer:
-            self.peer.close()
+        if checkpoint and "state" not in options and args.process_index == 0:
+            options["state"] = _read(Path(checkpoint, STATE_FILE))
+        return Member(model, optimizer, state.max_steps, args.world_size, options)
 
 
-def _state_file(args: TrainingArguments, state: TrainerState) -> Path:
-    """In the Trainer's own checkpoint, so that the two are kept and removed together."""
-    return Path(args.output_dir or ".", f"checkpoint-{state.global_step}", STATE_FILE)
+def _caller() -> tuple[Trainer, Any]:
+    """The Trainer, and the checkpoint that it resumes from. It tells a callback neither."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if "resume_from_checkpoint" in (names := frame.f_locals) and isinstance(names.get("self"), Trainer):
+            return names["self"], names["resume_from_checkpoint"]
+    raise InputError("GossipCallback: only a Trainer's `train` may call it. In another loop, use `join`.")
+
+
+def _add_to_checkpoints(trainer: Trainer, peer: Peer) -> None:
+    """`on_save` misses a just-in-time checkpoint, and comes only after the older ones have been removed."""
+    save = trainer._save_checkpoint
+
+    def save_both(model: Any, trial: Any) -> None:
+        if own := peer.state_dict():  # all ranks ask, and only the first gets any
+            folder = Path(trainer._get_output_dir(trial), f"checkpoint-{trainer.state.global_step}")
+            folder.mkdir(parents=True, exist_ok=True)
+            write_state(folder / STATE_FILE, own)
+        save(model, trial)
+
+    trainer._save_checkpoint = save_both  # type: ignore[method-assign]
+
+
+def _read(path: Path) -> Any:
+    try:
+        return read_state(path)
+    except (OSError, SafetensorError, ValueError, LookupError, TypeError):
+        raise InputError(
+            f"GossipCallback: {path} is {'damaged' if path.exists() else 'missing'}, so the gossip cannot go "
+            "on from that checkpoint. Resume from another, or load its weights and train with no resume."
+        ) from None
+
+
+def _check_budget(member: Member, steps: int) -> None:
+    """Rounds beyond those that ε was spread over would be undone."""
+    privacy = getattr(getattr(member.peer, "_settings", None), "privacy", None)
+    needed = member.peer.round + (member.rounds_in(steps) or 0)
+    if privacy and privacy.epsilon and needed > (member.rounds or 0):
+        raise InputError(
+            f"GossipCallback: privacy.epsilon is spread over {member.rounds} rounds, but the Trainer has "
+            f"begun again and now needs {needed}. Set a smaller batch size, or pass rounds={needed}."
+        )
 
 
 def _in_our_names(logs: Mapping[str, Any]) -> dict[str, float]:

@@ -1,0 +1,1 @@
+"""What the callbacks for other libraries' trainers have in common."""

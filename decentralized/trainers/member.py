@@ -1,0 +1,47 @@
+"""A node that lives as long as a trainer's run."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from torch import nn
+
+from decentralized.errors import InputError
+from decentralized.peer.join import join
+from decentralized.peer.node import launched
+from decentralized.peer.peer import Peer
+from decentralized.peer.recorder import as_numbers
+from decentralized.trainers.seeds import Seeds
+
+
+class Member:
+    """It joins at once. `steps` is the run's length, if the trainer knows it, and `options` go to `join`."""
+
+    def __init__(
+        self, model: nn.Module, optimizer: Any, steps: int | None, processes: int, options: Mapping[str, Any]
+    ) -> None:
+        self._local_steps = options["local_steps"]
+        options = {"rounds": self.rounds_in(steps), **options}
+        self.rounds: int | None = options["rounds"]
+        self.peer: Peer = join(model, optimizer, **options)
+        seed = launched.node.config.seed if launched.node else options.get("seed") or 0
+        self.seeds = Seeds(seed, self.peer.id, processes)
+
+    @property
+    def must_stop(self) -> bool:
+        """The last round alone does not end the run: some steps may follow it."""
+        peer = self.peer
+        return peer.deserted or (peer.done and (self.rounds is None or peer.round < self.rounds))
+
+    def rounds_in(self, steps: int | None) -> int | None:
+        is_sound = isinstance(self._local_steps, int) and self._local_steps > 0  # else `join` words it
+        return max(1, steps // self._local_steps) if steps and is_sound else None
+
+    def log(self, metrics: Mapping[str, Any]) -> None:
+        """A trainer's own metrics may be no numbers, or have names that the node's log keeps for itself."""
+        numbers: dict[str, float] = {}
+        for name, value in metrics.items():
+            with suppress(InputError):
+                numbers |= as_numbers({name: value}, "GossipCallback")
+        if numbers:
+            self.peer.log(numbers)
