@@ -1,0 +1,155 @@
+"""Joining a network from Lightning's Trainer."""
+
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch.utils.data import DataLoader
+
+from decentralized.errors import InputError
+from decentralized.peer.peer import Peer
+from decentralized.peer.rank import rank
+from decentralized.trainers.claims import Claims
+from decentralized.trainers.member import Member
+
+__all__ = ["GossipCallback"]
+
+KEY = "decentralized"  # in a checkpoint
+_VALIDATION = re.compile(r"^val(id|idation)?[_/]")
+
+
+class GossipCallback(Callback):
+    """Gossips after every `local_steps` steps of `fit`. Other keywords are those of `join`.
+
+    The node joins when training starts and leaves when it ends. `peer` is there from the start on.
+    A Trainer that runs in several processes is one node.
+    """
+
+    def __init__(self, local_steps: int = 5, **options: Any) -> None:
+        self._options, self._claims = {"local_steps": local_steps, **options}, Claims()
+        self._member: Member | None = None
+        self._saved: dict[str, Any] | None = None  # from the checkpoint, until the node has joined
+        self._placed: dict[Callback, bool] = {}  # whether the script has chosen a saver's folder
+        self._loaders: object = None  # the last whose order was made the node's own
+        self._logged = 0  # the round
+
+    @property
+    def peer(self) -> Peer | None:
+        return self._member.peer if self._member else None
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit" and getattr(trainer.strategy, "strategy_name", None) == "deepspeed":
+            raise InputError("GossipCallback: DeepSpeed keeps the weights where a peer cannot reach them")
+        self._placed = {saver: bool(saver.dirpath) for saver in _savers(trainer)} | self._placed
+        self._saved = None
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: Any) -> None:
+        self._saved = checkpoint.get(KEY)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: Any) -> None:
+        if "optimizer_states" in checkpoint:  # without them it holds only weights, and cannot be resumed
+            checkpoint[KEY] = self.peer.state_dict() if self.peer else self._saved
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.is_global_zero:
+            self._claim_folders(trainer)
+        steps = trainer.estimated_stepping_batches
+        self._join(trainer, int(steps) if 0 < steps < math.inf else None).seeds.move_global()
+        self._reorder(trainer)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._reorder(trainer)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+        if not (member := self._member) or member.peer.round == self._logged:
+            return
+        self._logged = member.peer.round
+        self._log_training(trainer)
+        numbers = {"round": member.peer.round, **member.peer.metrics}
+        numbers = {f"gossip/{name}": n for name, n in numbers.items() if isinstance(n, int | float)}
+        for logger in trainer.loggers:
+            logger.log_metrics(numbers, step=trainer.fit_loop.epoch_loop._batches_that_stepped)
+        trainer.should_stop |= member.must_stop
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._member and not trainer.sanity_checking:
+            scores = trainer.callback_metrics.items()
+            self._member.log({_VALIDATION.sub("", name): x for name, x in scores if _VALIDATION.match(name)})
+
+    def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._member:
+            self._member.log(trainer.callback_metrics)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._log_training(trainer)
+        self._leave(None)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._saved is not None:  # it had no steps left, but was written before the nodes' last exchange
+            self._join(trainer, None)
+            self._leave(None)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._leave(exception)
+
+    def _join(self, trainer: Trainer, steps: int | None) -> Member:
+        options, self._saved = {"state": self._saved or None, **self._options}, None
+        if trainer.ckpt_path and not options["state"]:
+            raise InputError(
+                f"GossipCallback: {trainer.ckpt_path} holds no state of the gossip. Resume from a checkpoint "
+                "that was saved with this callback, or use load_from_checkpoint and fit with no ckpt_path."
+            )
+        assert trainer.model is not None
+        optimizers = trainer.optimizers
+        self._member = Member(
+            trainer.model,
+            optimizers if len(optimizers) > 1 else optimizers[0],
+            steps,
+            trainer.world_size,
+            options,
+        )
+        self._logged = self._member.peer.round
+        return self._member
+
+    def _leave(self, error: BaseException | None) -> None:
+        if self.peer:
+            self.peer.close(error)
+        self._claims.release()
+
+    def _claim_folders(self, trainer: Trainer) -> None:
+        """Nodes that start together on one machine all take the same `version_0` for theirs."""
+        for saver in _savers(trainer):
+            if "://" in (folder := str(saver.dirpath)) or not saver.dirpath or self._claims.take(folder):
+                continue
+            if self._placed.get(saver):
+                raise InputError(
+                    f"GossipCallback: another node writes its checkpoints into {folder} too. "
+                    'Give each its own, as with dirpath=f"checkpoints{decentralized.rank()}".'
+                )
+            saver.dirpath = str(Path(folder, f"node-{rank()}"))
+
+    def _reorder(self, trainer: Trainer) -> None:
+        """Lightning has begun the first epoch already, so workers have drawn its order from the old seed."""
+        loop, is_first = trainer.fit_loop, self._loaders is None
+        if not (self._member and loop._combined_loader is not None) or loop._combined_loader is self._loaders:
+            return
+        self._loaders, loaders = loop._combined_loader, loop._combined_loader.flattened
+        if is_first and trainer.ckpt_path and any(hasattr(loader, "state_dict") for loader in loaders):
+            return  # they go on where they were
+        for loader in loaders:
+            self._member.seeds.move_order(loader)
+        if self._member.seeds.offset and all(isinstance(loader, DataLoader) for loader in loaders):
+            assert loop._data_fetcher is not None
+            iter(loop._data_fetcher)
+
+    def _log_training(self, trainer: Trainer) -> None:
+        if self._member:
+            named = {name: x for name, x in trainer.callback_metrics.items() if not _VALIDATION.match(name)}
+            self._member.log({"train_loss" if name == "loss" else name: x for name, x in named.items()})
+
+
+def _savers(trainer: Trainer) -> list[Any]:
+    """Not by their class, since `pytorch_lightning` has classes of its own."""
+    return [saver for saver in trainer.checkpoint_callbacks if hasattr(saver, "dirpath")]
