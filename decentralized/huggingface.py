@@ -3,22 +3,18 @@
 import inspect
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from decentralized.errors import InputError
 from decentralized.peer.peer import Peer
-from decentralized.records.checkpoints import read_state, write_state
 from decentralized.trainers.claims import Claims
 from decentralized.trainers.member import Member
+from decentralized.trainers.state_file import StateFile, read_from
 
 __all__ = ["GossipCallback"]
-
-STATE_FILE = "decentralized.safetensors"
 
 
 class GossipCallback(TrainerCallback):
@@ -31,7 +27,7 @@ class GossipCallback(TrainerCallback):
     def __init__(self, local_steps: int = 5, **options: Any) -> None:
         self._options, self._claims = {"local_steps": local_steps, **options}, Claims()
         self._member: Member | None = None
-        self._trainer: Trainer | None = None  # while it trains
+        self._file: StateFile | None = None  # while the Trainer trains
 
     @property
     def peer(self) -> Peer | None:
@@ -41,12 +37,12 @@ class GossipCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
     ) -> None:
         trainer, checkpoint = _caller()
-        if self._member and trainer is self._trainer:  # as `auto_find_batch_size` does, when memory runs out
+        # `auto_find_batch_size` begins again when memory runs out
+        if self._member and self._file and self._file.trainer is trainer:
             _check_budget(self._member, state.max_steps - state.global_step)
         else:
             self._member = self._join(args, state, checkpoint, given["model"], given["optimizer"])
-            self._trainer = trainer
-            _add_to_checkpoints(trainer, self._member.peer)
+            self._file = StateFile(trainer, self._member.peer)
         self._member.seeds.move_global()
         self._member.seeds.move_order(given["train_dataloader"])
 
@@ -64,11 +60,13 @@ class GossipCallback(TrainerCallback):
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
     ) -> None:
-        if self._member and self._trainer:
-            del self._trainer._save_checkpoint
-            self._trainer = None
-            self._member.peer.close()
-            self._claims.release()
+        if self._member and (file := self._file):
+            self._file = None
+            try:
+                self._member.peer.close()
+            finally:
+                file.close()
+                self._claims.release()
 
     def _join(
         self, args: TrainingArguments, state: TrainerState, checkpoint: Any, model: Any, optimizer: Any
@@ -87,7 +85,7 @@ class GossipCallback(TrainerCallback):
         if args.world_size > 1:  # a callback gets the model without DDP's wrapper
             options.setdefault("group", torch.distributed.group.WORLD)
         if checkpoint and "state" not in options and args.process_index == 0:
-            options["state"] = _read(Path(checkpoint, STATE_FILE))
+            options["state"] = read_from(checkpoint)
         return Member(model, optimizer, state.max_steps, args.world_size, options)
 
 
@@ -98,30 +96,6 @@ def _caller() -> tuple[Trainer, Any]:
         if "resume_from_checkpoint" in (names := frame.f_locals) and isinstance(names.get("self"), Trainer):
             return names["self"], names["resume_from_checkpoint"]
     raise InputError("GossipCallback: only a Trainer's `train` may call it. In another loop, use `join`.")
-
-
-def _add_to_checkpoints(trainer: Trainer, peer: Peer) -> None:
-    """`on_save` misses a just-in-time checkpoint, and comes only after the older ones have been removed."""
-    save = trainer._save_checkpoint
-
-    def save_both(model: Any, trial: Any) -> None:
-        if own := peer.state_dict():  # all ranks ask, and only the first gets any
-            folder = Path(trainer._get_output_dir(trial), f"checkpoint-{trainer.state.global_step}")
-            folder.mkdir(parents=True, exist_ok=True)
-            write_state(folder / STATE_FILE, own)
-        save(model, trial)
-
-    trainer._save_checkpoint = save_both  # type: ignore[method-assign]
-
-
-def _read(path: Path) -> Any:
-    try:
-        return read_state(path)
-    except (OSError, SafetensorError, ValueError, LookupError, TypeError):
-        raise InputError(
-            f"GossipCallback: {path} is {'damaged' if path.exists() else 'missing'}, so the gossip cannot go "
-            "on from that checkpoint. Resume from another, or load its weights and train with no resume."
-        ) from None
 
 
 def _check_budget(member: Member, steps: int) -> None:

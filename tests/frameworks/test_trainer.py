@@ -7,10 +7,11 @@ import torch
 
 import decentralized
 from decentralized.errors import InputError
+from decentralized.trainers.state_file import STATE_FILE
 
 transformers = pytest.importorskip("transformers")
 
-from decentralized.huggingface import STATE_FILE, GossipCallback  # noqa: E402
+from decentralized.huggingface import GossipCallback  # noqa: E402
 
 ROWS = [{"x": x} for x in torch.randn(32, 4, generator=torch.Generator().manual_seed(0))]
 NOISE = {"clip": 1.0, "noise": 4.0}
@@ -52,14 +53,16 @@ def trainer_for(model, folder, *callbacks, **arguments):
     return transformers.Trainer(model, arguments, train_dataset=ROWS, callbacks=list(callbacks))
 
 
-def test_a_just_in_time_checkpoint_keeps_the_account_wherever_it_is_moved():
+@pytest.mark.parametrize(("step", "rounds_shown"), [(4, 4), (3, 5)])
+def test_a_just_in_time_checkpoint_keeps_the_account_wherever_it_is_moved(step, rounds_shown):
+    """The Trainer takes one more step after that checkpoint, so a round may be shown twice."""
     pytest.importorskip("dp_accounting")
     whole, first, second = (GossipCallback(2, privacy=NOISE) for _ in range(3))
-    trainer_for(Net(), "whole", whole).train()
+    trainer_for(Net(), "whole", whole, max_steps=2 * rounds_shown).train()
     trainer = trainer_for(Net(), "first", first, enable_jit_checkpoint=True)
-    trainer.add_callback(Preempt(trainer, 4))
+    trainer.add_callback(Preempt(trainer, step))
     trainer.train()
-    shutil.move("first/checkpoint-4", "moved")
+    shutil.move(f"first/checkpoint-{step}", "moved")
     trainer_for(Net(), "second", second).train("moved")
     assert first.peer.epsilon < whole.peer.epsilon == second.peer.epsilon
     assert second.peer.round == 4
