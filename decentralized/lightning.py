@@ -96,7 +96,7 @@ class GossipCallback(Callback):
 
     def _join(self, trainer: Trainer, steps: int | None) -> Member:
         options, self._saved = {"state": self._saved or None, **self._options}, None
-        if trainer.ckpt_path and not options["state"]:
+        if trainer.ckpt_path and trainer.global_step and not options["state"]:
             raise InputError(
                 f"GossipCallback: {trainer.ckpt_path} holds no state of the gossip. Resume from a checkpoint "
                 "that was saved with this callback, or use load_from_checkpoint and fit with no ckpt_path."
