@@ -39,7 +39,7 @@ class GossipCallback(TrainerCallback):
         trainer, checkpoint = _caller()
         # `auto_find_batch_size` begins again when memory runs out
         if self._member and self._file and self._file.trainer is trainer:
-            _check_budget(self._member, state.max_steps - state.global_step)
+            self._member.require_budget(state.max_steps - state.global_step)
         else:
             self._member = self._join(args, state, checkpoint, given["model"], given["optimizer"])
             self._file = StateFile(trainer, self._member.peer)
@@ -96,17 +96,6 @@ def _caller() -> tuple[Trainer, Any]:
         if "resume_from_checkpoint" in (names := frame.f_locals) and isinstance(names.get("self"), Trainer):
             return names["self"], names["resume_from_checkpoint"]
     raise InputError("GossipCallback: only a Trainer's `train` may call it. In another loop, use `join`.")
-
-
-def _check_budget(member: Member, steps: int) -> None:
-    """Rounds beyond those that ε was spread over would be undone."""
-    privacy = getattr(getattr(member.peer, "_settings", None), "privacy", None)
-    needed = member.peer.round + (member.rounds_in(steps) or 0)
-    if privacy and privacy.epsilon and needed > (member.rounds or 0):
-        raise InputError(
-            f"GossipCallback: privacy.epsilon is spread over {member.rounds} rounds, but the Trainer has "
-            f"begun again and now needs {needed}. Set a smaller batch size, or pass rounds={needed}."
-        )
 
 
 def _in_our_names(logs: Mapping[str, Any]) -> dict[str, float]:

@@ -66,6 +66,7 @@ class GossipCallback(Callback):
         if not (member := self._member) or member.peer.round == self._logged:
             return
         self._logged = member.peer.round
+        member.require_budget()  # manual optimization may take more steps than Lightning expects
         self._log_training(trainer)
         numbers = {"round": member.peer.round, **member.peer.metrics}
         numbers = {f"gossip/{name}": n for name, n in numbers.items() if isinstance(n, int | float)}

@@ -37,6 +37,16 @@ class Member:
         is_sound = isinstance(self._local_steps, int) and self._local_steps > 0  # else `join` words it
         return max(1, steps // self._local_steps) if steps and is_sound else None
 
+    def require_budget(self, steps: int = 0) -> None:
+        """For `steps` more. Rounds beyond those that ε was spread over would be undone."""
+        privacy = getattr(getattr(self.peer, "_settings", None), "privacy", None)
+        needed = self.peer.round + (self.rounds_in(steps) or 0)
+        if privacy and privacy.epsilon and needed > (self.rounds or 0):
+            raise InputError(
+                f"GossipCallback: privacy.epsilon is spread over {self.rounds} rounds, but the run turns out "
+                f"to be longer. Pass rounds={needed} or more."
+            )
+
     def log(self, metrics: Mapping[str, Any]) -> None:
         """A trainer's own metrics may be no numbers, or have names that the node's log keeps for itself."""
         numbers: dict[str, float] = {}

@@ -102,10 +102,39 @@ def test_nodes_end_with_one_model_and_resume_to_its_bits(kind):
     assert decentralized.simulate(lambda: script("1"), 2) == whole  # with no step left
 
 
+def test_layers_that_a_finetuning_callback_unfreezes_are_shared():
+    class Head(Net):
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.second.parameters(), lr=0.05)
+
+    class Thaw(L.callbacks.BaseFinetuning):
+        def freeze_before_training(self, module):
+            self.freeze(module.first)
+
+        def finetune_function(self, module, epoch, optimizer):
+            if epoch == 1:
+                self.unfreeze_and_add_param_group(module.first, optimizer)
+
+    first, second = decentralized.simulate(lambda: fit(Head, Thaw(), GossipCallback(3)), 2)
+    assert first.bits() == second.bits()
+    assert not torch.equal(first.first.weight, fit(Head, max_epochs=1).first.weight)
+
+
 def test_a_checkpoint_with_no_gossip_is_refused():
     fit(Net, ModelCheckpoint("plain", "one"), max_epochs=1)
     with pytest.raises(InputError, match="holds no state of the gossip"):
         fit(Net, GossipCallback(), resume="plain/one.ckpt")
+
+
+def test_more_steps_than_lightning_expects_do_not_outlast_the_privacy_budget():
+    pytest.importorskip("dp_accounting")
+
+    class Twice(Manual):
+        def training_step(self, x):
+            super().training_step(x), super().training_step(x)
+
+    with pytest.raises(InputError, match="spread over 4 rounds"):
+        fit(Twice, GossipCallback(2, privacy={"clip": 1.0, "epsilon": 8.0}))
 
 
 def test_no_node_overwrites_anothers_checkpoint():

@@ -111,7 +111,7 @@ def test_a_smaller_batch_does_not_outlast_the_privacy_budget():
     pytest.importorskip("dp_accounting")
     gossip = GossipCallback(2, privacy={"clip": 1.0, "epsilon": 8.0})
     trainer = trainer_for(Net(fits=3), "out", gossip, auto_find_batch_size=True, max_steps=-1)
-    with pytest.raises(InputError, match="pass rounds=16"):
+    with pytest.raises(InputError, match="Pass rounds=16"):
         trainer.train()
 
 
