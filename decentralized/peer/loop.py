@@ -3,14 +3,14 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from torch import nn
-from torch.optim import Optimizer
 
 from decentralized.algorithms.parts import Local
 from decentralized.algorithms.randomness import random_state, set_random_state
 from decentralized.errors import NodeError
+from decentralized.peer.optimizers import Optimizers
 from decentralized.records.weights import save_model
 
 
@@ -25,13 +25,15 @@ class Loop:
     """These are arguments of `join`."""
 
     model: nn.Module
-    optimizer: Optimizer | None
+    optimizer: Optimizers | None
     local_steps: int
     auto_sync: bool
     rounds: int | None
     local: Local
     stateful: Stateful | Mapping[str, Stateful]
     saver: Callable[[Path], object] | None
+
+    shows_steps: ClassVar[bool] = True  # the peer sees each step as it is taken
 
     def steps_of_round(self, followed: int) -> int:
         """`followed` are those that the peer has seen. With no optimizer, a round is one step."""

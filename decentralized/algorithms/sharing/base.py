@@ -7,7 +7,8 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 import numpy as np
 from torch import Tensor
 
-from decentralized.algorithms.flat import FlatModel, Segment
+from decentralized.algorithms.flat import Segment
+from decentralized.algorithms.model import FlatModel
 from decentralized.algorithms.parts import Part, Payload, View
 from decentralized.algorithms.sharing.replicas import Replicas
 from decentralized.codecs.entropy import Buffer
@@ -62,6 +63,7 @@ class Method(Part):
     guarded: ClassVar[bool] = False  # a message carries too little to undo a runaway, or to follow a jump
 
     detour: tuple[Tensor, float] | None = None  # factor × vector is added from the first step to the last
+    can_detour = False  # the peer follows each step
     accumulator: Tensor | None = None  # for `log.save_accumulated`
 
     @property

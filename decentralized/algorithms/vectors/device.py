@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from decentralized.algorithms.flat import BUCKET, Flat, Piece
+from decentralized.algorithms.flat import Flat, Piece, buckets
 from decentralized.algorithms.parts import Payload
 from decentralized.algorithms.selection import sampled_threshold
 from decentralized.algorithms.sparse import SparseSigns
@@ -127,20 +127,20 @@ class Vectors:
 
     def squares(self) -> float:
         """‖e‖²."""
-        return float(sum(bucket.dot(bucket) for bucket in self.e.split(BUCKET)))
+        return float(sum(bucket.dot(bucket) for bucket in buckets(self.e)))
 
     def apply(self, update: Payload, targets: Targets) -> None:
         """Raises WireError, with nothing changed, unless the update is sound."""
         indices, values = self._decode(update)
         for vector, factor in targets:
-            vector.index_add_(0, indices, values * factor)
+            vector.index_add_(0, indices, values.to(vector.dtype) * factor)
 
     def fold(self) -> None:
         """Put the guess into z."""
         if self.ahead and not self.under:
             indices, values = self._decode(self.ahead[0])
             self.under = indices, self.z[indices]
-            self.z.index_add_(0, indices, values * self.ahead[1])
+            self.z.index_add_(0, indices, values.to(self.z.dtype) * self.ahead[1])
 
     def unfold(self) -> bool:
         """Take it out again, to the bit. Returns whether it was in."""
@@ -180,7 +180,7 @@ class Vectors:
             if self.lead
             else self.z[piece.span].clone()
         )
-        return x.to(piece.tensor.dtype).float()
+        return x.to(piece.tensor.dtype).to(x.dtype)
 
     def _change(self, piece: Piece, shift: Tensor | None = None, owed: float = 0.0) -> tuple[Tensor, Tensor]:
         x = self._start(piece)
@@ -194,8 +194,10 @@ class Vectors:
         return float(sample.kthvalue(len(sample) - found[1] + 1).values)
 
     def _over(self, threshold: float) -> Tensor:
-        buckets = enumerate(self.e.split(BUCKET))
-        return torch.cat([(each.abs() > threshold).nonzero().view(-1) + at * BUCKET for at, each in buckets])
+        found = (
+            (each.abs() > threshold).nonzero().view(-1) + each.storage_offset() for each in buckets(self.e)
+        )
+        return torch.cat(list(found))
 
     def _counts(self, indices: Tensor) -> list[int]:
         """In each layer that has any."""
