@@ -59,7 +59,7 @@ class Loop:
         return {name: p.detach() for name, p in named if not p.requires_grad and name not in base}
 
     def load_model(self, tensors: Mapping[str, Any]) -> None:
-        """A layer that the loop has yet to add or replace gets its weights from the gossip, once it is there."""
+        """A layer that the loop has yet to add or replace gets its weights from the gossip, later."""
         own = self.model.named_parameters(remove_duplicate=False)
         later = {
             name for name, parameter in own if name in tensors and tensors[name].shape != parameter.shape

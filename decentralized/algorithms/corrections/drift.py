@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeFloat
 from torch import Tensor
 
 from decentralized.algorithms.corrections.base import Correction, Mixed
+from decentralized.algorithms.flat import real
 from decentralized.algorithms.hooks import Mean, Step
 from decentralized.algorithms.parts import Context
 from decentralized.compiled import Floats, FloatsOut, compiled, floats
@@ -157,7 +158,7 @@ class Proximal(Correction):
     def on_gradients(self, step: Step) -> None:
         tensors = step.weights.tensors
         self._anchors = self._anchors or [
-            piece.to(tensor) for tensor, piece in zip(tensors, step.weights.split(step.x), strict=True)
+            piece.to(real(tensor)) for tensor, piece in zip(tensors, step.weights.split(step.x), strict=True)
         ]
         trained = step.trained()
         for tensor, anchor in zip(tensors, self._anchors, strict=True):
@@ -165,4 +166,4 @@ class Proximal(Correction):
                 continue
             if tensor.grad.is_sparse:
                 raise InputError("correction.method = 'proximal' needs dense gradients: drop sparse=True")
-            tensor.grad.add_(tensor.detach() - anchor, alpha=self.mu)
+            real(tensor.grad).add_(real(tensor) - anchor, alpha=self.mu)

@@ -70,6 +70,7 @@ class Masked(Sharing):
         self._overlap: dict[str, float] = {}
         self._positions: dict[int, tuple[int | None, Tensor]] = {}  # of each replica, as of a tag
         self._placed: list[Sparse] | None = None
+        self._placed_in: list[Tensor] = []
 
     def admit(self, x: Tensor) -> Tensor:
         self.layers.prune(x.numpy())
@@ -155,7 +156,10 @@ class Masked(Sharing):
         return self.settings.drop * (1 + math.cos(math.pi * progress)) / 2
 
     def _sparse(self, step: Step) -> list[Sparse]:
-        if self._placed is None:
+        if self._placed is None or self._placed_in is not step.weights.tensors:  # a layer may be replaced
+            self._placed_in = step.weights.tensors
+            if any(tensor.is_complex() for tensor in step.weights.tensors):
+                raise InputError("sharing.method = 'masked' cannot thin out complex weights: choose another")
             pairs = zip(step.weights.tensors, step.weights.split(self.mask), strict=True)
             self._placed = [Sparse(t, mask.to(t), float(mask.mean())) for t, mask in pairs if not mask.all()]
         return self._placed

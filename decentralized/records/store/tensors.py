@@ -21,7 +21,9 @@ _TORCH = {name: dtype for dtype, name in _DTYPES.items()}
 def entries_of(state: Mapping[str, Tensor]) -> list[TensorHeader]:
     for name, tensor in state.items():
         if tensor.dtype not in _DTYPES or tensor.layout != torch.strided or tensor.is_meta:
-            raise InputError(f"{name} is a {tensor.type()} of {tensor.dtype}, which safetensors cannot hold")
+            raise InputError(
+                f"{name} is a {tensor.layout} tensor of {tensor.dtype}, which safetensors cannot hold"
+            )
     return in_order(TensorHeader(name, _DTYPES[t.dtype], tuple(t.shape)) for name, t in state.items())
 
 
