@@ -79,8 +79,6 @@ class GossipCallback(TrainerCallback):
                 f"GossipCallback: another node writes its checkpoints into {args.output_dir} too. "
                 'Give each its own, as with output_dir=f"out{decentralized.rank()}".'
             )
-        while hasattr(optimizer, "optimizer"):  # accelerate's wrapper runs no hooks
-            optimizer = optimizer.optimizer
         options = dict(self._options)
         if args.world_size > 1:  # a callback gets the model without DDP's wrapper
             options.setdefault("group", torch.distributed.group.WORLD)

@@ -103,14 +103,7 @@ class GossipCallback(Callback):
                 "that was saved with this callback, or use load_from_checkpoint and fit with no ckpt_path."
             )
         assert trainer.model is not None
-        optimizers = trainer.optimizers
-        self._member = Member(
-            trainer.model,
-            optimizers if len(optimizers) > 1 else optimizers[0],
-            steps,
-            trainer.world_size,
-            options,
-        )
+        self._member = Member(trainer.model, trainer.optimizers, steps, trainer.world_size, options)
         self._logged = self._member.peer.round
         return self._member
 

@@ -19,5 +19,6 @@ def test_join_takes_what_accelerate_has_prepared():
                 optimizer.zero_grad()
         return peer.round, model.weight.tolist()
 
+    accelerate.state.AcceleratorState._reset_state(True)  # an earlier test may have set it up otherwise
     first, second = decentralized.simulate(script, 2)
     assert first == second and first[0] == 3

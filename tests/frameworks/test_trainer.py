@@ -44,6 +44,7 @@ class Preempt(transformers.TrainerCallback):
 @pytest.fixture(autouse=True)
 def in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("gc.collect", lambda: 0)  # accelerate's calls take most of a small run's time
 
 
 def trainer_for(model, folder, *callbacks, **arguments):
