@@ -43,6 +43,18 @@ def save_adapters(
 
 def save_weights(state: Mapping[str, Any], path: Path, description: Mapping[str, Any] | None = None) -> None:
     """Tied tensors are written under each of their names, so that `load_state_dict` finds them all."""
-    tensors = {name: tensor for name, tensor in state.items() if isinstance(tensor, torch.Tensor)}
+    tensors = dict(
+        part for name, t in state.items() if isinstance(t, torch.Tensor) for part in _parts(name, t)
+    )
     with replacing(path) as temporary, temporary.open("wb") as file:
         file.writelines(canonical(tensors, {"description": json.dumps(description)} if description else None))
+
+
+def _parts(name: str, tensor: torch.Tensor) -> list[tuple[str, torch.Tensor]]:
+    """Safetensors knows no sparse tensor, and no complex128."""
+    if tensor.layout != torch.strided:
+        sparse = tensor.detach().to_sparse_coo().coalesce()
+        return [(f"{name}.indices", sparse.indices()), *_parts(f"{name}.values", sparse.values())]
+    if tensor.dtype == torch.complex128:
+        return [(f"{name}.real", tensor.real), (f"{name}.imag", tensor.imag)]
+    return [(name, tensor.dequantize() if tensor.is_quantized else tensor)]
