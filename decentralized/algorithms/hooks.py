@@ -6,7 +6,6 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import wraps
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -66,15 +65,6 @@ class Step:
         return True
 
 
-def _on_true_gradients(hook: Callable[[Any, Step], None]) -> Callable[[Any, Step], None]:
-    @wraps(hook)
-    def on_gradients(part: Any, step: Step) -> None:
-        if step.unscale():
-            hook(part, step)
-
-    return on_gradients
-
-
 class Update(NamedTuple):
     """What a round's steps did: y = x + trained + shift. None of it may be changed in place."""
 
@@ -96,11 +86,6 @@ class Update(NamedTuple):
 
 class _ChecksState(ABCMeta):
     """Tries `state` as soon as an object is built, rather than hours later at its first checkpoint."""
-
-    def __init__(cls, name: str, bases: tuple[type, ...], members: dict[str, Any], **options: Any) -> None:
-        super().__init__(name, bases, members, **options)
-        if bases and "on_gradients" in members:
-            cls.on_gradients = _on_true_gradients(members["on_gradients"])
 
     def __call__(cls, *args: Any, **options: Any) -> Any:
         hooks = super().__call__(*args, **options)

@@ -123,8 +123,8 @@ def join(
     `graph` to `expires` stand for the launcher's flags under srun or torchrun, or in a script that runs by
     itself; `expires` is in seconds. Under `decentralized launch` the flags count instead.
     """
-    given = optimizer if isinstance(optimizer, list | tuple) else [] if optimizer is None else [optimizer]
-    given = list(map(unwrapped, given))
+    several = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+    given = [unwrapped(each) for each in several if each is not None]
     local_steps, rounds, seed, wait_for = plain([local_steps, rounds, seed, wait_for])
     _check_arguments(model, given, local_steps, callbacks, stateful, save=save, validate=validate)
     flags = Flags(graph, seed, out, keys, insecure, listen, invite, join, wait_for, expires)

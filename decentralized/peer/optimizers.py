@@ -29,6 +29,16 @@ class _Following(threading.local):
 _following = _Following()
 
 
+class StandIn(torch.optim.Optimizer):
+    """Its step does nothing. It lets a peer look at the weights, and read the real optimizer's `state`."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__([{"params": list(model.parameters())}], {"lr": 1.0})
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        pass
+
+
 class Optimizers:
     """They have the state and the parameter groups of one. `private` are tensors that are not the model's.
 
@@ -122,7 +132,7 @@ class Optimizers:
         if optimizer in self._handles or optimizer in self._strangers or self._depth or not self.is_open:
             return
         own = set(parameters_of(optimizer))
-        if own.isdisjoint(self._model.parameters()):
+        if isinstance(optimizer, StandIn) or own.isdisjoint(self._model.parameters()):
             return self._strangers.add(optimizer)
         old = [other for other in self.all if own.issuperset(parameters_of(other))]
         self.all.insert(self.all.index(old[0]) if old else len(self.all), optimizer)

@@ -149,7 +149,7 @@ class Steps:
         befores, changers, afters = map(self._acting, ("before_step", "on_gradients", "after_step"))
 
         def on_gradients(loss: Any = None) -> Any:
-            for change in changers:
+            for change in changers if changers and step.unscale() else ():
                 change(step)
             return loss
 

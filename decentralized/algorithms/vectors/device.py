@@ -194,10 +194,9 @@ class Vectors:
         return float(sample.kthvalue(len(sample) - found[1] + 1).values)
 
     def _over(self, threshold: float) -> Tensor:
-        found = (
-            (each.abs() > threshold).nonzero().view(-1) + each.storage_offset() for each in buckets(self.e)
-        )
-        return torch.cat(list(found))
+        parts = buckets(self.e)
+        found = ((each.abs() > threshold).nonzero().view(-1) for each in parts)
+        return torch.cat([indices + at * len(parts[0]) for at, indices in enumerate(found)])
 
     def _counts(self, indices: Tensor) -> list[int]:
         """In each layer that has any."""

@@ -21,16 +21,6 @@ from decentralized.records.checkpoints import read_state, write_state
 NEVER = sys.maxsize  # as `local_steps`: no round is ever full, so a correction's shift is added at its end
 
 
-class StandIn(torch.optim.Optimizer):
-    """Its step does nothing. It lets a peer look at the weights, and read the real optimizer's `state`."""
-
-    def __init__(self, model: torch.nn.Module) -> None:
-        super().__init__([{"params": list(model.parameters())}], {"lr": 1.0})
-
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
-        pass
-
-
 @dataclass(frozen=True)
 class TeamLoop(Loop):
     """Its state is that of a plain loop, with whole tensors, and what the other ranks have of their own."""

@@ -14,14 +14,14 @@ from decentralized.peer.callback import Callback
 from decentralized.peer.joining import Joining
 from decentralized.peer.loop import Loop
 from decentralized.peer.node import Node
-from decentralized.peer.optimizers import Optimizers
+from decentralized.peer.optimizers import Optimizers, StandIn
 from decentralized.peer.peer import Peer
 from decentralized.peer.rank import Place
 from decentralized.peer.recorder import as_numbers
 from decentralized.peer.team.calls import Calls, pooled
 from decentralized.peer.team.crew import TO_START, Crew, place_of
 from decentralized.peer.team.layout import Layout
-from decentralized.peer.team.loop import NEVER, Keeper, StandIn, TeamLoop
+from decentralized.peer.team.loop import NEVER, Keeper, TeamLoop
 from decentralized.peer.team.steps import TeamSteps, refuse_acting_on_steps
 from decentralized.peer.team.weights import Copies, Shards
 from decentralized.peer.validation import Validate
@@ -157,7 +157,7 @@ class Team:
         if saver and self._layout.is_sharded:
             saver = lambda folder: self._with_weights("save", str(folder))  # noqa: E731
         model, steps, everyone = self._weights.whole, NEVER if self._stand_in else 1, self.calls.everyone
-        if optimizers := self._stand_in and Optimizers(model, [self._stand_in]):
+        if optimizers := Optimizers(model, [self._stand_in]) if self._stand_in else None:
             optimizers.is_open = False  # the real ones step at every rank, and are shown later
         return TeamLoop(
             model,
