@@ -1,7 +1,7 @@
 """Which of a model's tensors are shared, and how."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple, Self
 
@@ -43,7 +43,8 @@ class FlatModel:
     such as BatchNorm's statistics, and `loose` those that cannot be averaged.
 
     Sparse buffers and the layers that `private` names are in no group. With `private_buffers` no buffer is.
-    With `by_name`, the order in which the model has made its buffers does not matter.
+    With `by_name`, the order in which the model has made its buffers does not matter. Tensors that a saved
+    state holds `apart` stay so, even if they share memory.
     """
 
     def __init__(
@@ -52,9 +53,12 @@ class FlatModel:
         private: Sequence[str] = (),
         private_buffers: bool = False,
         by_name: bool = False,
+        apart: Collection[str] = (),
     ) -> None:
         self._model: nn.Module = getattr(model, "_orig_mod", model)  # torch.compile's would prefix every name
         self._private, self._private_buffers = private, private_buffers
+        self._home: dict[int, Tensor] = {}  # all that has been private, whatever its name is now
+        self._apart = apart
         for name, parameter in self._model.named_parameters():
             if nn.parameter.is_lazy(parameter):
                 raise InputError(f"the parameter {name} has no shape yet: run one batch before joining")
@@ -99,9 +103,14 @@ class FlatModel:
         now = ((name, self._buffer(name)) for name in sorted(self._owners))
         return {name: tensor for name, tensor in now if tensor is not None and id(tensor) not in averaged}
 
-    def tensors(self) -> list[Tensor]:
+    def tensors(self) -> dict[Layer, Tensor]:
         """Those of all groups but the base."""
-        return [*self.weights.tensors, *self.frozen.values(), *self.buffers.tensors, *self.loose.values()]
+        averaged = zip((segment.name for segment in self.buffers.segments), self.buffers.tensors, strict=True)
+        others = {
+            Layer.of(name, tensor): tensor
+            for name, tensor in (self.frozen | dict(averaged) | self.loose).items()
+        }
+        return dict(zip(self.layers, self.weights.tensors, strict=True)) | others
 
     def as_joined(self) -> dict[str, Tensor]:
         """The tensors that a node starts with, whatever the model has gained or changed since."""
@@ -127,7 +136,7 @@ class FlatModel:
     def news(self) -> dict[Layer, Tensor]:
         """The parameters that belong in `weights` and are not there: new ones, and unfrozen ones."""
         known, frozen = self._known, self._frozen_ids
-        if all(
+        if self._n_buffers == len(list(self._model.buffers())) and all(
             id(p) in known and not (p.requires_grad and id(p) in frozen) for p in self._model.parameters()
         ):
             return {}
@@ -166,11 +175,11 @@ class FlatModel:
         """The parameters and the buffers that may travel, and whether any tensors share memory."""
         model = self._model
         saved = model.state_dict().keys()  # other buffers are caches, which a module rebuilds at will
-        home = {id(t) for name, t in _named(model) if _matches(name, self._private)}
+        self._home |= {id(t): t for name, t in _named(model) if _matches(name, self._private)}
         parameters = {name: p for name, p in model.named_parameters() if not nn.parameter.is_lazy(p)}
         buffers = {name: b for name, b in model.named_buffers() if not nn.parameter.is_lazy(b)}
-        views, are_tied = ties([*parameters.values(), *buffers.values()])
-        home |= views
+        views, are_tied = ties(t for name, t in (parameters | buffers).items() if name not in self._apart)
+        home = self._home.keys() | views
         for name, parameter in parameters.items():
             if parameter.requires_grad and not is_plain(parameter) and id(parameter) not in home:
                 raise InputError(f"the parameter {name} is not dense. Make it so, or name it in `private`.")
@@ -184,6 +193,7 @@ class FlatModel:
     def _remember(self, parameters: Mapping[str, Tensor], buffers: Mapping[str, Tensor]) -> None:
         """It holds on to all parameters, so that no new one can take the id of an old one."""
         self._known = {id(p): p for p in self._model.parameters() if not nn.parameter.is_lazy(p)}
+        self._n_buffers = len(list(self._model.buffers()))
         self._frozen_ids = set(map(id, parameters.values())) - set(map(id, self.weights.tensors))
         places = {name: name.rpartition(".") for name in buffers}
         self._owners = {name: (self._model.get_submodule(at), key) for name, (at, _, key) in places.items()}

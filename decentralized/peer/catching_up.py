@@ -1,12 +1,12 @@
 """The common model as it travels to a node that is too far behind for updates."""
 
 import hashlib
+import math
 import os
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
 import msgpack
-import torch
 from torch import Tensor
 
 from decentralized.algorithms.flat import fill, raw_pieces
@@ -20,7 +20,9 @@ from decentralized.protocol.message import is_count, unpack
 
 _LENGTH = 8  # bytes
 _PARTS = "z", "buffers", "frozen"
-_DTYPES = {name for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
+_TRAINED = {"float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128"}
+_WHOLE = {"bool", *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64))}
+_DTYPES = _TRAINED | _WHOLE | {"float8_e4m3fn", "float8_e5m2"}
 _MOST_AXES = 16
 
 
@@ -114,7 +116,8 @@ def read_layers(told: list[Any], size: float) -> list[Layer]:
             case [str() as name, [*shape], str() as dtype] if (
                 dtype in _DTYPES
                 and len(shape) <= _MOST_AXES
-                and all(is_count(n) and n <= size for n in shape)
+                and all(map(is_count, shape))
+                and math.prod(n or 1 for n in shape) < 2**40
             ):
                 layers.append(Layer(name, tuple(shape), dtype))
             case _:

@@ -120,11 +120,11 @@ def no_checkpoint(folder: NodeFolder) -> ResumeError:
     )
 
 
-def earlier_method(state: Any, folder: Path | None) -> str | None:
-    """The sharing method of a saved state, or else of the latest checkpoint in `folder`."""
+def earlier_identity(state: Any, folder: Path | None) -> Mapping[str, Any]:
+    """That of a saved state, or else of the latest checkpoint in `folder`."""
     if state is None and folder and (saved := Checkpoints(folder).latest()):
         state = saved["peer"]
-    return state.get("identity", {}).get("sharing.method") if isinstance(state, Mapping) else None
+    return state.get("identity", {}) if isinstance(state, Mapping) else {}
 
 
 def upgraded(state: Mapping[str, Any]) -> Mapping[str, Any]:

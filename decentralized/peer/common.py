@@ -31,7 +31,7 @@ class CommonExchange(UpdateExchange):
     def __init__(self, model: FlatModel, hooks: HookList, connection: Connection) -> None:
         super().__init__(model, hooks, connection)
         self._saved: Any = None  # the history that goes with a loaded state
-        self._proposal: list[Tensor] = []  # the weights that were set after the last step
+        self._proposal: dict[Layer, Tensor] = {}  # the weights that were set after the last step
         self._meeting: ExitStack | None = None
         self.undo()
 
@@ -87,7 +87,7 @@ class CommonExchange(UpdateExchange):
     def _replace(self, together: bool) -> None:
         if together or self.late or not self.is_ending:
             return super()._replace(together)
-        self._proposal = [tensor.detach().to("cpu", copy=True) for tensor in self.model.tensors()]
+        self._proposal = {layer: t.detach().to("cpu", copy=True) for layer, t in self.model.tensors().items()}
         self._buffers.settle()
 
     def line_up(self, round: int) -> None:
@@ -230,15 +230,15 @@ class CommonExchange(UpdateExchange):
 
     def _final_digest(self) -> bytes:
         """All nodes have finished. Weights that were set at the end count, unless others trained on since."""
-        proposal, self._proposal = self._proposal, []
+        proposal, self._proposal = self._proposal, {}
         rounds = (entry.round for entry in self._rounds.history.latest.values())
         if proposal and max(rounds, default=0) > self._machine.membership.next:
             self.connection.recorder.event(
                 "overruled", None, "it set its weights at its end, but others trained on"
             )
-        elif proposal and [t.shape for t in proposal] == [t.shape for t in self.model.tensors()]:
-            for tensor, value in zip(self.model.tensors(), proposal, strict=True):
-                tensor.detach().copy_(value)
+        elif proposal:
+            for layer, tensor in self.model.tensors().items():
+                tensor.data.copy_(proposal.get(layer, tensor))
             super()._replace(together=False)
         self._rounds.digests = b"".join(self._common.digests()).hex()
         return self._common.digest()

@@ -89,11 +89,13 @@ class Exchange(ABC):
     def take_up(self, news: Mapping[Layer, Tensor]) -> None:
         """Share the parameters that the model has gained, or that have been unfrozen."""
         added = [layer for layer in news if layer not in self.model.layers]
-        if added and (reason := self.hooks.why_layers_are_fixed()):
+        if reason := self.hooks.why_layers_are_fixed():
+            added = [layer for layer in added if news[layer].requires_grad]
+        if added and reason:
             raise NodeError(
                 f"the parameter {added[0].name} is new or was unfrozen after join, and with {reason} the "
-                "shared layers are fixed. Have it in the model and trainable at join, and freeze it "
-                "afterwards. Or name it in `private`."
+                "shared layers are fixed. Have it in the model at join: named in `private`, or trainable, "
+                "and freeze it afterwards."
             )
         are_set = any(map(self.model.is_replaced, news))
         if added:

@@ -182,7 +182,13 @@ def _read_private(model: nn.Module, private: Any) -> tuple[list[str], list[Tenso
     ]
     model, home = getattr(model, "_orig_mod", model), set(tensors)
     names = [name for name, tensor in (*model.named_parameters(), *model.named_buffers()) if tensor in home]
-    return [*(each for each in given if isinstance(each, str)), *names], tensors
+    modules = [
+        name
+        for name, module in model.named_modules()
+        if any(module is each for each in given) and name and module.state_dict()
+    ]
+    names = [name for name in names if not any(name.startswith(f"{module}.") for module in modules)]
+    return [*(each for each in given if isinstance(each, str)), *modules, *names], tensors
 
 
 def _check_arguments(

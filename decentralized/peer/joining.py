@@ -10,7 +10,7 @@ from torch import nn
 
 from decentralized.errors import InputError
 from decentralized.peer.callback import Callback
-from decentralized.peer.checkpoints import CommonCheckpoints, earlier_method
+from decentralized.peer.checkpoints import CommonCheckpoints, earlier_identity
 from decentralized.peer.config import NodeConfig
 from decentralized.peer.connection import Connection
 from decentralized.peer.loop import Loop
@@ -49,9 +49,11 @@ class Joining:
         self._asked = given["checkpoint"] is not None
         self._logs = LogSettings.parse(tables.pop("log", None), "log")
         self._most = known.schedule.most
-        earlier = earlier_method(state, known.folder.checkpoints if known.folder else None)
-        self.settings = PeerSettings.parse(
-            schedule=known.schedule, earlier=earlier, private=private, **tables
+        earlier = earlier_identity(state, known.folder.checkpoints if known.folder else None)
+        method = earlier.get("sharing.method")
+        settings = PeerSettings.parse(schedule=known.schedule, earlier=method, private=private, **tables)
+        self.settings = replace(
+            settings, saved=tuple(layer.partition(" [")[0] for layer in earlier.get("model", ()))
         )
 
     def start(

@@ -5,7 +5,6 @@ import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
-from itertools import accumulate
 from typing import Any
 from weakref import WeakSet
 
@@ -47,6 +46,7 @@ class Optimizers:
 
     def __init__(self, model: nn.Module, given: Sequence[Optimizer], private: Iterable[Tensor] = ()) -> None:
         self.all = list(given)
+        self._is_as_given = True
         self.is_open = True  # to optimizers that are made later
         self._model, self._known = model, set(private)  # and all that the model has ever had
         self._strangers: WeakSet[Optimizer] = WeakSet()
@@ -66,28 +66,28 @@ class Optimizers:
         return {tensor: entry for optimizer in self.all for tensor, entry in optimizer.state.items()}
 
     def state_dict(self) -> dict[str, Any]:
-        if len(self.all) == 1:
+        if len(self.all) == 1 and self._is_as_given:
             return self.all[0].state_dict()
-        whole: dict[str, Any] = {"state": {}, "param_groups": [], "groups": []}
+        whole: dict[str, Any] = {"state": {}, "param_groups": [], "kinds": list(map(_kind, self.all))}
         for optimizer in self.all:
             own = _renumbered(
                 optimizer.state_dict(), sum(len(group["params"]) for group in whole["param_groups"])
             )
             whole["state"] |= own["state"]
             whole["param_groups"] += own["param_groups"]
-            whole["groups"].append(len(own["param_groups"]))
         return whole
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The state of an optimizer that the loop has yet to make is left out."""
-        if "groups" not in state:
+        if "kinds" not in state:
             return self.all[0].load_state_dict(state)
-        ends = list(accumulate(state["groups"], initial=0))
-        for optimizer, start, end in zip(self.all, ends, ends[1:], strict=False):
-            first = sum(len(group["params"]) for group in state["param_groups"][:start])
-            optimizer.load_state_dict(
-                _renumbered(state | {"param_groups": state["param_groups"][start:end]}, -first)
-            )
+        groups, waiting, first = state["param_groups"], list(self.all), 0
+        for name, sizes in state["kinds"]:
+            own, groups = groups[: len(sizes)], groups[len(sizes) :]
+            if optimizer := next((each for each in waiting if _kind(each) == [name, sizes]), None):
+                optimizer.load_state_dict(_renumbered(state | {"param_groups": own}, -first))
+                waiting.remove(optimizer)
+            first += sum(map(len, sizes))
 
     def require_known(self, optimizer: Optimizer) -> None:
         """Raises InputError if it trains what no other node would hear of."""
@@ -129,7 +129,9 @@ class Optimizers:
 
     def consider(self, optimizer: Optimizer) -> None:
         """It is about to step. A fresh one takes the place of those whose parameters it has."""
-        if optimizer in self._handles or optimizer in self._strangers or self._depth or not self.is_open:
+        if optimizer in self._handles or optimizer in self._strangers or not self.is_open:
+            return
+        if self._depth and _is_within_a_step():
             return
         own = set(parameters_of(optimizer))
         if isinstance(optimizer, StandIn) or own.isdisjoint(self._model.parameters()):
@@ -140,6 +142,7 @@ class Optimizers:
             self._unhook(other)
             self.all.remove(other)
         self._expected = self._expected - set(old) | {optimizer}
+        self._is_as_given = False
         self._hook(optimizer)
 
     def _completes(self, optimizer: Optimizer) -> bool:
@@ -173,6 +176,14 @@ def unwrapped(optimizer: Any) -> Any:
 
 def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
     return (tensor for group in optimizer.param_groups for tensor in group["params"])
+
+
+def _kind(optimizer: Optimizer) -> list[Any]:
+    """Its class, and the sizes of its parameters by group."""
+    return [
+        type(optimizer).__name__,
+        [[p.numel() for p in group["params"]] for group in optimizer.param_groups],
+    ]
 
 
 def _renumbered(state: Mapping[str, Any], by: int) -> dict[str, Any]:

@@ -36,6 +36,7 @@ class PeerSettings:
     private: tuple[str, ...] = ()  # patterns that name the layers which stay home
     validation: ValidationSettings | None = None
     is_open: bool = False  # members come and go
+    saved: tuple[str, ...] = ()  # the names of the tensors in the state that it goes on from
 
     @classmethod
     def parse(
@@ -113,7 +114,7 @@ class PeerSettings:
     def flatten(self, model: nn.Module) -> FlatModel:
         """Without the tensors that stay home."""
         buffers_stay = self.sharing.buffers == "local" or bool(self.privacy and self.privacy.protects)
-        return FlatModel(model, self.private, buffers_stay, by_name=self.sharing.part.common)
+        return FlatModel(model, self.private, buffers_stay, self.sharing.part.common, self.saved)
 
     def first_vector(self, model: FlatModel) -> torch.Tensor:
         """x. Plug-ins, and methods that average with neighbours, need it in main memory."""

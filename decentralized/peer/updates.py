@@ -26,6 +26,7 @@ from decentralized.protocol.message import Parts, unpack_unwalked
 from decentralized.protocol.rounds import AHEAD
 
 HEAD = 64  # bytes of an update that are neither payload nor buffers
+_GROWTH = 16  # a neighbour's model may have gained layers
 _PARTS = ("signs", "scales", "moments", "buffers")  # of an update, after its weight and its skew
 
 
@@ -239,4 +240,6 @@ class UpdateExchange(Exchange):
         update, nodes = self._rounds.relay.largest + 2 * HEAD, len(self._schedule.graph)
         logs = (self._rounds.depth + AHEAD) * nodes * update
         size = self._sharing.z.nbytes + self.model.nbytes + 4 * len(buffers) + logs
+        base = sum(tensor.nbytes for tensor in self.model.base.values())
+        self._rounds.most_fetched = _GROWTH * max(size + base, self._machine.links.limit)
         self.connection.driver.reserve(self._machine.links.allow(size, queued=AHEAD))

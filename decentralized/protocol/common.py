@@ -18,8 +18,6 @@ from decentralized.protocol.routes import TRAINING, Routes
 from decentralized.protocol.transfer import COMMON, Transfer
 from decentralized.topology import Schedule
 
-_GROWTH = 4  # a neighbour's model may have gained layers
-
 
 class CommonRounds:
     """It does nothing until `start`. `digests` are of the model's parts, so a fetch can leave some out."""
@@ -40,6 +38,7 @@ class CommonRounds:
         self.digests = ""
         self.spool: Callable[[], IO[bytes]]  # must be set before `start`
         settings = links.settings
+        self.most_fetched = 0  # bytes in a common model
         self.depth = AHEAD + 2 + (0 if settings.lockstep else 2 * settings.staleness)
         self._links, self._membership, self._transfer, self._meetings = links, membership, transfer, meetings
         self._stream, self._lives, self._nodes = stream, 0, schedule
@@ -264,7 +263,7 @@ class CommonRounds:
                 return until
         del offers[best]
         self._asked, self._early_since = Fetched(best, self.spool()), None
-        self._transfer.fetch(best, COMMON, self.digests, _GROWTH * links.limit, self._asked.file)
+        self._transfer.fetch(best, COMMON, self.digests, self.most_fetched, self._asked.file)
         return math.inf
 
     def _is_early(self, base: Base) -> bool:

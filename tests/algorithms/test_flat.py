@@ -14,7 +14,7 @@ def test_the_vector_is_the_trainable_weights_in_order_and_tied_ones_once():
     flat = FlatModel(model)
     assert [segment.name for segment in flat.weights.segments] == ["0.weight", "1.bias", "2.weight", "2.bias"]
     assert [segment.name for segment in flat.buffers.segments] == ["2.running_mean", "2.running_var"]
-    assert set(flat.fixed) == {"0.bias", "2.num_batches_tracked"}
+    assert [*flat.frozen, *flat.loose] == ["0.bias", "2.num_batches_tracked"]
     flat.weights.write(torch.arange(10.0))
     assert model[1].weight.tolist() == [[0, 1], [2, 3]]
 

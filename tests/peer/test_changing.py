@@ -53,7 +53,7 @@ def replace_wider(model, optimizer):
 
 
 def add(model, optimizer):
-    model.append(nn.Sequential(nn.BatchNorm1d(2, momentum=0.0).eval(), nn.Linear(2, 2)))
+    model.append(nn.Linear(2, 2))
     optimizer.add_param_group({"params": model[3].parameters()})
 
 
@@ -225,7 +225,8 @@ def test_a_step_within_a_step_counts_once_also_after_one_has_raised():
     with decentralized.join(model, optimizer := Clipped(model.parameters(), 0.01)) as peer:
         with pytest.raises(ZeroDivisionError):
             optimizer.step(lambda: 1 / 0)
-        train(model, 20, optimizer)
+        train(model, 10, Clipped(model.parameters(), 0.01))
+        train(model, 10, optimizer)
     assert peer.round == 4
 
 
@@ -275,3 +276,42 @@ def test_a_restart_from_a_checkpoint_with_another_head_takes_that_head(tmp_path)
     models, steps = zip(*simulate(script, 2, out=tmp_path / "run", simulation=crash), strict=True)
     assert_one_good_model(models)
     assert steps[1] < steps[0]
+
+
+def test_a_private_module_stays_home_when_its_tensors_change():
+    def script():
+        optimizer = sgd(model := body_and_head())
+        with decentralized.join(model, optimizer, private=[model[2]]) as peer:
+            nn.utils.parametrizations.weight_norm(model[2])
+            train(model, 10, sgd(model))
+            return len(peer.state_dict()["y"])
+
+    assert simulate(script, 2) == [40, 40]
+
+
+def test_weights_that_are_set_at_the_end_reach_their_own_layers_after_another_node_has_unfrozen():
+    def script():
+        model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
+        model[:2].requires_grad_(False)
+        with decentralized.join(model, optimizer := sgd(model)):
+            best = copy.deepcopy(model.state_dict())
+            train(model, 10, optimizer)
+            if rank():
+                model[1].requires_grad_(True)
+                train(model, 3, optimizer)
+            else:
+                model.load_state_dict(best)
+        return torch.equal(model[0].weight, best["0.weight"])
+
+    assert simulate(script, 2) == [True, True]
+
+
+def test_a_snapshot_of_another_kind_of_optimizer_is_not_loaded_into_this_one():
+    model = body_and_head()
+    with decentralized.join(model, torch.optim.Adam(model.parameters())) as peer:
+        train(model, 5, sgd(model))
+        snapshot = peer.snapshot()
+        train(model, 5, adam := torch.optim.Adam(model.parameters()))
+        peer.rewind(snapshot)
+        train(model, 5, adam)
+    assert peer.round == 3
