@@ -50,6 +50,7 @@ class CommonBuffers:
         self.vector = model.buffers.read().clone()
         self.sent: dict[int, Tensor] = {}  # by round, while the steps go on without its mean
         self._sums: dict[tuple[int, int], tuple[Tensor, float]] = {}  # by span: of values, and of weights
+        self._weight = 0.0  # of all updates
 
     def encode(self) -> bytes:
         self._model.buffers.read()
@@ -59,6 +60,7 @@ class CommonBuffers:
         return decode_changed(self._flat, data)
 
     def add(self, theirs: Changed, weight: float) -> None:
+        self._weight += weight
         for span, values in theirs if weight else ():
             total, weights = self._sums.get((span.start, span.stop)) or (torch.zeros_like(values), 0.0)
             self._sums[span.start, span.stop] = total.add_(values, alpha=weight), weights + weight
@@ -67,7 +69,11 @@ class CommonBuffers:
         """All of its updates have been added."""
         while self._sums:
             (start, stop), (total, weights) = self._sums.popitem()
-            self.vector[start:stop].lerp_(total.div_(weights), min(1.0, weights))
+            total.add_(
+                common := self.vector[start:stop], alpha=self._weight - weights
+            )  # of those who left it
+            common.lerp_(total.div_(self._weight), min(1.0, self._weight))
+        self._weight = 0.0
 
     def fly(self, round: int) -> None:
         self.sent[round] = self._flat.vector.clone()

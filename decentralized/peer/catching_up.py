@@ -83,8 +83,8 @@ class CommonModel:
                 return Head(
                     about,
                     [name for name in _PARTS if name in sent],
-                    read_layers(layers, size) if "z" in sent else self._model.layers,
-                    read_layers(loose, size) if "buffers" in sent else [],
+                    read_layers(layers, size, _TRAINED) if "z" in sent else self._model.layers,
+                    read_layers(loose, size, _DTYPES) if "buffers" in sent else [],
                 )
         raise WireError("a common model of the wrong shape")
 
@@ -108,13 +108,13 @@ class CommonModel:
         return [self._sharing.z] if part == "z" else list(self._model.frozen.values())
 
 
-def read_layers(told: list[Any], size: float) -> list[Layer]:
+def read_layers(told: list[Any], size: int, dtypes: set[str]) -> list[Layer]:
     """They must fit into `size` bytes."""
     layers = []
     for each in told:
         match each:
             case [str() as name, [*shape], str() as dtype] if (
-                dtype in _DTYPES
+                dtype in dtypes
                 and len(shape) <= _MOST_AXES
                 and all(map(is_count, shape))
                 and math.prod(n or 1 for n in shape) < 2**40
