@@ -4,6 +4,7 @@ import inspect
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 from weakref import WeakSet
@@ -63,7 +64,13 @@ class Optimizers:
 
     @property
     def state(self) -> dict[Tensor, Any]:
-        return {tensor: entry for optimizer in self.all for tensor, entry in optimizer.state.items()}
+        """Of those that are in use."""
+        return {
+            tensor: entry
+            for each in self.all
+            if each in self._expected
+            for tensor, entry in each.state.items()
+        }
 
     def state_dict(self) -> dict[str, Any]:
         if len(self.all) == 1 and self._is_as_given:
@@ -122,6 +129,15 @@ class Optimizers:
         _watch_for_optimizers()
         _following.all.add(self)
 
+    @contextmanager
+    def closed(self) -> Iterator[None]:
+        """An optimizer that is first used in the block is not the loop's."""
+        was_open, self.is_open = self.is_open, False
+        try:
+            yield
+        finally:
+            self.is_open = was_open
+
     def stop(self) -> None:
         _following.all.discard(self)
         for optimizer in list(self._handles):
@@ -137,8 +153,9 @@ class Optimizers:
         if isinstance(optimizer, StandIn) or own.isdisjoint(self._model.parameters()):
             return self._strangers.add(optimizer)
         old = [other for other in self.all if own.issuperset(parameters_of(other))]
-        self.all.insert(self.all.index(old[0]) if old else len(self.all), optimizer)
-        for other in old:
+        alike = [other for other in old if type(other) is type(optimizer)]
+        self.all.insert(self.all.index(alike[0]) if alike else len(self.all), optimizer)
+        for other in alike:  # one of another class may only be pausing
             self._unhook(other)
             self.all.remove(other)
         self._expected = self._expected - set(old) | {optimizer}
