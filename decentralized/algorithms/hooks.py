@@ -29,14 +29,40 @@ class Step:
     """One local step. The gradients are in `weights.tensors`, on the model's device."""
 
     def __init__(
-        self, weights: Flat, optimizer: torch.optim.Optimizer, x: Tensor | Callable[[], Tensor]
+        self,
+        weights: Flat,
+        optimizer: torch.optim.Optimizer,
+        x: Tensor | Callable[[], Tensor],
+        optimizers: Any = None,
     ) -> None:
         self.weights, self.optimizer, self._x = weights, optimizer, x
+        self.optimizers = (
+            optimizers or optimizer
+        )  # all of the loop's, with the `state` and `state_dict` of one
 
     @property
     def x(self) -> Tensor:
         """Where the round's steps started. The default method works it out only if it is asked for."""
         return self._x if isinstance(self._x, Tensor) else self._x()
+
+    def trained(self) -> set[Tensor]:
+        """The parameters that this step moves. Any other's gradient is stale, or for another optimizer."""
+        groups = self.optimizer.param_groups
+        return {tensor for group in groups for tensor in group["params"] if tensor.grad is not None}
+
+    def unscale(self) -> bool:
+        """Give the gradients their true size. False if they have overflowed, and the step will do nothing.
+
+        GradScaler leaves both to a fused optimizer, and tells it through two attributes.
+        """
+        if getattr(self.optimizer, "found_inf", False):
+            return False
+        if (scale := getattr(self.optimizer, "grad_scale", None)) is not None:
+            for tensor in self.trained():
+                assert tensor.grad is not None
+                tensor.grad.div_(scale.to(tensor.device))
+            self.optimizer.grad_scale = None  # type: ignore[attr-defined]
+        return True
 
 
 class Update(NamedTuple):

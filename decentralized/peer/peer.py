@@ -1,7 +1,7 @@
 """What `join` returns: one node's side of the gossip."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -71,42 +71,8 @@ class Peer(Resumable):
         `metrics` of those steps go into the round's row. Raises DivergedError, before anything is sent,
         if the model is not finite.
         """
-        self._refuse_if_closed("sync")
-        if self._was_hurried:  # a whole round has passed, and the loop has not come to `checkpoint`
-            raise KeyboardInterrupt
-        if self._deserted and self._in_block:
-            self._exchange.undo()
-            self._steps.begin_round()
-            raise Finished
-        if self._concluded:
-            raise NodeError("this peer has finished, so it cannot sync")
-        given = as_numbers(metrics or {}, "peer.sync")
-        self._steps.look()
-        for callback in self._callbacks.values():
-            callback.after_steps(given)
-        exchange, round = self._exchange, self.round + 1
-
-        self._begin(round)
-        mixed = exchange.finish(round)
-
-        self.round, self._has_synced, self._was_hurried = (
-            exchange.round_to_join(round),
-            True,
-            self._links.hurried,
-        )
-        if self.round != round:
-            self._recorder.event("joined", None, f"went on at round {self.round + 1}, where the others are")
-        self._deserted = exchange.late and self.round >= (self._loop.rounds or 0) and exchange.is_deserted()
-        self._hooks.begin(self.round + 1)
-        self.metrics = self._links.traffic.metrics() | given | mixed
-        self._recorder.round(round, self.metrics, exchange.indices, self._hooks.sharing.accumulator)
-        exchange.indices = NOTHING
-        for callback in self._callbacks.values():
-            callback.after_round(self)
-        if self.done:
-            self._last_round()
-        self._steps.begin_round()
-        self._recorder.lap("between")
+        with self._loop.optimizer.closed() if self._loop.optimizer else nullcontext():  # to a callback's own
+            self._sync(metrics)
 
     @exclusive
     def average(self, samples: float = 1, **metrics: Any) -> dict[str, float]:
@@ -195,7 +161,7 @@ class Peer(Resumable):
             if error is None:
                 self._last_round()
                 if self.folder:
-                    self._loop.save(self.folder)
+                    self._save_result(self.folder)
         except BaseException as failure:
             error = failure
             raise
@@ -210,6 +176,47 @@ class Peer(Resumable):
         self.close(None if isinstance(error, SystemExit) and not error.code else error)
         return isinstance(error, Finished)
 
+    def _sync(self, metrics: Mapping[str, Any] | None) -> None:
+        self._refuse_if_closed("sync")
+        self._refuse_fresh_start()
+        if self._was_hurried:  # a whole round has passed, and the loop has not come to `checkpoint`
+            raise KeyboardInterrupt
+        if self._deserted and self._in_block:
+            self._exchange.undo()
+            self._steps.begin_round()
+            raise Finished
+        if self._concluded:
+            raise NodeError("this peer has finished, so it cannot sync")
+        given = as_numbers(metrics or {}, "peer.sync")
+        self._steps.look()
+        self._steps.survey()
+        for callback in self._callbacks.values():
+            callback.after_steps(given)
+        exchange, round = self._exchange, self.round + 1
+
+        self._begin(round)
+        mixed = exchange.finish(round)
+
+        self.round, self._has_synced, self._was_hurried = (
+            exchange.round_to_join(round),
+            True,
+            self._links.hurried,
+        )
+        if self.round != round:
+            self._recorder.event("joined", None, f"went on at round {self.round + 1}, where the others are")
+        self._deserted = exchange.late and self.round >= (self._loop.rounds or 0) and exchange.is_deserted()
+        self._hooks.begin(self.round + 1)
+        self.metrics = self._links.traffic.metrics() | given | mixed
+        self._recorder.round(round, self.metrics, exchange.indices, self._hooks.sharing.accumulator)
+        exchange.indices = NOTHING
+        for callback in self._callbacks.values():
+            callback.after_round(self)
+        if self.done:
+            self._last_round()
+        self._steps.begin_round()
+        self._after_round()
+        self._recorder.lap("between")
+
     def _begin(self, round: int) -> None:
         steps = self._loop.steps_of_round(self._steps.taken)
         moved = self._steps.end_round()
@@ -218,6 +225,10 @@ class Peer(Resumable):
 
     def _conclude(self, closing: bool) -> None:
         """Steps that have not filled a round still count, and so do weights that were set after the last."""
+        if self._loop.optimizer:
+            self._loop.optimizer.is_open = False
+        if not (self._concluded or self._deserted):
+            self._steps.survey(only_trained=True)
         if self._hooks.sharing.common and not self._exchange.alone:
             self._exchange.is_ending = True
             self._steps.look(exactly=self._concluded or not self._steps.taken)

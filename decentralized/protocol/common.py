@@ -38,6 +38,7 @@ class CommonRounds:
         self.digests = ""
         self.spool: Callable[[], IO[bytes]]  # must be set before `start`
         settings = links.settings
+        self.most_fetched = 0  # bytes in a common model
         self.depth = AHEAD + 2 + (0 if settings.lockstep else 2 * settings.staleness)
         self._links, self._membership, self._transfer, self._meetings = links, membership, transfer, meetings
         self._stream, self._lives, self._nodes = stream, 0, schedule
@@ -67,8 +68,8 @@ class CommonRounds:
             self.send(self._membership.next - 1, 0, 0.0, b"", b"")
         self._tell_last()
 
-    def read_history(self, state: Any) -> History:
-        history = History.read(state, self.depth, self._nodes, self.relay.largest)
+    def read_history(self, state: Any, largest: int | None = None) -> History:
+        history = History.read(state, self.depth, self._nodes, largest or self.relay.largest)
         self.relay.verify((entry for chain in history.chains.values() for entry in chain.log), history.base)
         return history
 
@@ -262,7 +263,7 @@ class CommonRounds:
                 return until
         del offers[best]
         self._asked, self._early_since = Fetched(best, self.spool()), None
-        self._transfer.fetch(best, COMMON, self.digests, links.limit, self._asked.file)
+        self._transfer.fetch(best, COMMON, self.digests, self.most_fetched, self._asked.file)
         return math.inf
 
     def _is_early(self, base: Base) -> bool:

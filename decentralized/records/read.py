@@ -14,6 +14,7 @@ import numpy as np
 from decentralized.errors import InputError, WireError
 from decentralized.records.append import read_rounds
 from decentralized.records.decentralizepy import read_decentralizepy
+from decentralized.records.earlier import earlier_summary, has_content
 from decentralized.records.folder import NodeFolder, RunFolder, read_versioned
 from decentralized.records.metrics import read_rows
 from decentralized.records.run import LoggedEvent, NodeHistory, Run, SharedHistory, number, parse_layers
@@ -53,7 +54,7 @@ def read_run(path: Path | str) -> Run:
 
 
 def _read_ours(folder: RunFolder) -> Run:
-    summary = folder.read_summary()
+    summary = folder.read_summary() if has_content(folder.summary) else earlier_summary(folder)
     entries = summary.get("nodes", [])
     if not isinstance(entries, list) or not all(
         isinstance(entry, dict) and type(entry.get("id")) is int for entry in entries
@@ -113,12 +114,13 @@ def read_shared(folder: NodeFolder) -> SharedHistory | None:
     layers = parse_layers(layout, ((entry.get("name"), entry.get("shape")) for entry in entries))
     length = sum(layer.size for layer in layers)
     payloads = dict(sorted(dict(read_rounds(folder.shared / LAYERS)).items()))
-    if any(len(payload) != 4 * len(layers) for payload in payloads.values()):
+    if any(len(payload) % 4 or len(payload) > 4 * len(layers) for payload in payloads.values()):
         raise InputError(f"{folder.shared / LAYERS}: does not match the {len(layers)} layers of {LAYOUT}")
+    rows = (payload.ljust(4 * len(layers), b"\0") for payload in payloads.values())  # layers may be added
     return SharedHistory(
         layers,
         rounds=np.array(list(payloads), np.int64),
-        sent=np.frombuffer(b"".join(payloads.values()), "<u4").reshape(len(payloads), len(layers)),
+        sent=np.frombuffer(b"".join(rows), "<u4").reshape(len(payloads), len(layers)),
         counts=partial(_read_counts, folder.shared / COUNTS, length),
         indices=partial(_read_indices, folder.shared / INDICES, length),
         accumulated=partial(_read_accumulated, folder.shared / ACCUMULATED),
