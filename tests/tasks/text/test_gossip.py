@@ -78,4 +78,4 @@ def test_peft_models_with_heads_drawn_apart_adopt_one_and_not_the_base(base, kin
     network.run(lambda: network.join(models[rank()]).close())
     first, second = map(FlatModel, models)
     assert digest(first.tensors().values()) == digest(second.tensors().values())
-    assert first.base and not first.fixed
+    assert first.base and not first.frozen

@@ -64,7 +64,7 @@ def test_an_adapter_learns_alone_and_plain_peft_repeats_it(task, base, tmp_path,
     assert tuning.evaluate()["loss"] < loss
     assert all(moved.any() for moved in flat.weights.split(flat.weights.read() != start))
     assert digest(flat.base.values()) == frozen
-    assert all("lora_A" in name for name in flat.fixed)
+    assert all("lora_A" in name for name in flat.frozen)
     assert any("embed" in name or "wte" in name for name in flat.base)
 
     tuning.save(tmp_path)
