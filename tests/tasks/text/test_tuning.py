@@ -70,7 +70,7 @@ def test_an_adapter_learns_alone_and_plain_peft_repeats_it(task, base, tmp_path,
     tuning.save(tmp_path)
     loaded = plain_peft(tmp_path / "adapter")
     torch.testing.assert_close(logits(loaded), logits(tuning.model))
-    assert load_file(tmp_path / "model.safetensors").keys() == flat.tensors().keys()
+    assert load_file(tmp_path / "model.safetensors").keys() == flat.as_joined().keys()
     assert not any("base_layer" in name for name in load_file(tmp_path / "adapter/adapter_model.safetensors"))
 
 
