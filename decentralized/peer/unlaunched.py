@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import tomli_w
-from filelock import FileLock, Timeout
 
 from decentralized.atomic import replacing
 from decentralized.errors import InputError
@@ -120,7 +119,7 @@ class Start:
             id, progress = admission.nodes[0], ProgressTable(admission.nodes)
             if run:
                 folder = _take_folder(run, id, resuming)
-                _lock(run, stack)
+                run.lock(stack)
             admission.settle({**self.tables, "seed": self._seed, "script": {"path": ""}})
             _held.enter_context(stack.pop_all())
         if run and admission.charter.invite_file:
@@ -135,16 +134,6 @@ def _keep_fresh(admission: Admission) -> None:
     while True:
         time.sleep(1)
         admission.refresh()
-
-
-def _lock(run: RunFolder, stack: ExitStack) -> None:
-    """Two processes with one site's keys would take each other's links."""
-    try:
-        stack.enter_context(FileLock(run.path / ".lock", blocking=False))
-    except Timeout:
-        raise InputError(f"{run.path} is in use by a run that is still going") from None
-    except (OSError, NotImplementedError):
-        pass  # some network file systems have no locks
 
 
 def _finish(node: Node, run: RunFolder | None, run_id: str | None, pid: int) -> None:

@@ -2,8 +2,11 @@
 
 import json
 import math
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
+
+from filelock import FileLock, Timeout
 
 from decentralized.atomic import replacing
 from decentralized.errors import InputError
@@ -57,6 +60,15 @@ class RunFolder:
         except OSError as error:
             raise InputError(f"{path}: cannot create the run folder: {error.strerror}") from None
         return folder
+
+    def lock(self, stack: ExitStack) -> None:
+        """Until `stack` closes. Two runs in one folder would take each other's files and links."""
+        try:
+            stack.enter_context(FileLock(self.path / ".lock", blocking=False))
+        except Timeout:
+            raise InputError(f"{self.path} is in use by a run that is still going") from None
+        except (OSError, NotImplementedError):
+            pass  # some network file systems have no locks
 
     def node(self, node: int) -> NodeFolder:
         return NodeFolder(self.nodes / str(node))

@@ -6,7 +6,6 @@ from typing import Any
 
 import networkx as nx
 import tomli_w
-from filelock import FileLock, Timeout
 
 from decentralized.atomic import output_file
 from decentralized.errors import InputError
@@ -48,12 +47,7 @@ def lock_run(
         if holds_run:
             raise InputError(f"{folder.path} holds a run. Choose another --out, or go on with --resume.")
         RunFolder.create(folder.path)
-    try:
-        stack.enter_context(FileLock(folder.path / ".lock", blocking=False))
-    except Timeout:
-        raise InputError(f"{folder.path} is in use by a run that is still going") from None
-    except (OSError, NotImplementedError):
-        pass  # some network file systems have no locks
+    folder.lock(stack)
     if resuming:
         require_same(folder, tables, graph)
         if check:
