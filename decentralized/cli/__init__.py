@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from decentralized.cli import graph, inputs, members, models, results, run, sweep
+from decentralized.cli import export, graph, inputs, members, models, plot, report, results, run, sweep
 from decentralized.errors import InputError, NodeError
 from decentralized.usercode import traceback_of
 
@@ -31,10 +31,10 @@ app.command()(members.withdraw)
 app.command()(members.remove)
 app.add_typer(graph.app, name="graph")
 app.add_typer(models.app, name="models")
-app.add_typer(results.plot, name="plot")
-app.command()(results.report)
+app.add_typer(plot.plot, name="plot")
+app.command()(report.report)
 app.command()(results.metrics)
-app.command()(results.export)
+app.command()(export.export)
 app.command()(inputs.import_config)
 
 
