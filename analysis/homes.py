@@ -1,30 +1,41 @@
-"""The figures of docs/rl.md and docs/sparse.md.
+"""Homes that learn together, beside homes that learn alone and a rule; other environments; sparse W1.
 
-python -m analysis.homes homes|w1|gym [--seeds 0 1 2] [--out DIR]
+python -m analysis.homes homes|gym|w1 [--seeds 0 1 2] [--fresh] [--only TEXT]... [--out DIR]
+
+A seed fixes a run's result, so each is kept in homes.json and not run again without --fresh.
 """
 
 import argparse
 import statistics
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from analysis.harness import ROOT, SEEDS, W1, percent, print_row, run
-from decentralized.plots.series import curve
-from decentralized.records.run import Run
+from analysis.harness import ROOT, SEEDS, W1, Kept, print_row, run
 from decentralized.runner.experiment import Experiment
 from decentralized.tasks.rl.environments import maker
 from decentralized.tasks.rl.home.devices import COMFORT, DEGREES_PER_KW, HEAT_PUMP_KW, INERTIA
 
+RESULTS = Path(__file__).with_suffix(".json")
 HOMES = ROOT / "run" / "homes.toml"
-METHODS = {
-    "none": {"sharing.method": "none"},
-    "full": {"sharing.method": "full"},
-    "masked-80": {"sharing.method": "masked", "sharing.sparsity": 0.8},
-    "masked-95": {"sharing.method": "masked", "sharing.sparsity": 0.95},
+NONE, FULL, MASKED = ({"sharing.method": method} for method in ("none", "full", "masked"))
+HOME_METHODS: dict[str, dict[str, Any]] = {
+    "alone": NONE,
+    # With nobody to average with, a home's steps are noisier, and smaller ones may suit it.
+    "alone at half the rates": NONE | {"agent.lr": 0.01, "agent.actor_lr": 0.006},
+    "full": FULL,
+    "masked": MASKED,
+}
+W1_METHODS: dict[str, dict[str, Any]] = {
+    "full": FULL,
+    "full at twice the rate": FULL | {"train.lr": 0.1},  # its answer to the boost
+    "masked": MASKED,
+    "masked with own masks": MASKED | {"sharing.masks": "own"},
 }
 
+Result = dict[str, Any]
 Controller = Callable[[Any], Any]  # from the bare environment to an action
 
 
@@ -32,120 +43,126 @@ def at_random(env: Any) -> Any:
     return env.action_space.sample()
 
 
-def idle(home: Any) -> Any:
-    return 0, [0, -1, 0]
-
-
-def rules(home: Any, charge: Sequence[int], discharge: Sequence[int]) -> Any:
-    """An exact thermostat, the washer at noon, the car from 02:00, and the battery in the given hours."""
+def two_cycles(home: Any) -> Any:
+    """An exact thermostat, the washer at noon, the car from 02:00, and two battery cycles in the usual hours."""
     hour = home.state.hour
     drift = INERTIA * home.state.indoor + (1 - INERTIA) * home.weather.outdoor
     heat = (min(max(drift, COMFORT[0]), COMFORT[1]) - drift) / ((1 - INERTIA) * DEGREES_PER_KW)
-    return hour == 12, [heat / HEAT_PUMP_KW, 1 if hour >= 2 else -1, (hour in charge) - (hour in discharge)]
+    battery = (hour in (2, 3, 4, 12, 13, 14)) - (hour in (7, 8, 9, 18, 19, 20))
+    return hour == 12, [heat / HEAT_PUMP_KW, 1 if hour >= 2 else -1, battery]
 
 
-CONTROLLERS = {
-    "random": at_random,
-    "idle": idle,
-    "rules": partial(rules, charge=[12, 13, 14], discharge=[18, 19, 20]),
-    "rules, two battery cycles": partial(
-        rules, charge=[2, 3, 4, 12, 13, 14], discharge=[7, 8, 9, 18, 19, 20]
-    ),
-}
-
-
-def control(path: Path, controller: Controller, seed: int) -> dict[str, float]:
+def control(path: Path, controller: Controller, seed: int) -> Result:
     """A controller's mean reward and cost in the very episodes on which the agents are scored."""
     experiment = Experiment.read(path, {"seed": seed})
     tables: Any = experiment.tables
-    nodes, reward, cost = experiment.schedule.size, 0.0, 0.0
+    nodes, episodes = experiment.nodes, tables.eval.episodes
+    rewards, cost = [0.0] * nodes, 0.0
     for node in range(nodes):
         env = maker(tables.env, node=node, nodes=nodes, seed=seed)(True)
         env.action_space.seed(seed * nodes + node)
-        for episode in range(tables.eval.episodes):
+        for episode in range(episodes):
             env.reset(seed=episode)
             over = False
             while not over:
-                _, gained, terminated, truncated, info = env.step(controller(env.unwrapped))
-                reward, cost, over = reward + gained, cost + info.get("cost", 0), terminated or truncated
-    return {"reward": reward / nodes / tables.eval.episodes, "cost": cost / nodes / tables.eval.episodes}
+                _, reward, terminated, truncated, info = env.step(controller(env.unwrapped))
+                rewards[node] += float(reward) / episodes
+                cost, over = cost + info.get("cost", 0) / episodes, terminated or truncated
+    return {"reward": statistics.fmean(rewards), "cost": cost / nodes, "nodes": rewards}
 
 
-def homes(seeds: Sequence[int], out: Path | None) -> None:
-    print_row(["", "Reward", "By seed", "Cost", "Gain over idle", "Bytes", "Seconds"], header=True)
-    runs = {
-        name: repeat(HOMES, {**settings, "eval.every": 25}, seeds, out and out / f"homes-{name}")
-        for name, settings in METHODS.items()
-    }
-    results = {name: [control(HOMES, rule, seed) for seed in seeds] for name, rule in CONTROLLERS.items()}
-    results |= {name: [one.summary for one in some] for name, some in runs.items()}
-    floor, full = mean(results["idle"], "reward"), results["full"]
-    for name, summaries in results.items():
-        reward = mean(summaries, "reward")
-        row = [name, f"{reward:.2f}", each(summaries, "reward", ".2f"), f"{mean(summaries, 'cost'):.2f}"]
-        row.append(f"{(reward - floor) / (mean(full, 'reward') - floor):.1%}")
-        print_row([*row, *(expense(summaries, full) if name in runs else ["", ""])])
-    for seed, alone, together in zip(seeds, runs["none"], runs["full"], strict=True):
-        print(f"Seed {seed}: full reaches the final reward of none {catches_up(together, alone)}")
+def train(path: Path, settings: Mapping[str, Any], seed: int, out: Path | None) -> Result:
+    kept = {"log.save_shared": True} if out else {}  # for `plot masks`
+    summary = run(path, {**settings, **kept}, seed, simulated=True, **({"out": out} if out else {})).summary
+    if summary["status"] != "complete":
+        raise SystemExit(f"{path.name}, seed {seed}: {summary['status']}")
+    result = {key: summary[key] for key in ("reward", "cost", "accuracy", "bytes_sent") if key in summary}
+    return result | ({"nodes": [node["reward"] for node in summary["nodes"]]} if "reward" in summary else {})
 
 
-def catches_up(together: Run, alone: Run) -> str:
-    rewards, played = curve(together, "reward", 10**6), curve(together, "episodes", 10**6)
-    assert rewards and played
-    reached = rewards.last[rewards.mean >= alone.summary["reward"]]
-    if not len(reached):
-        return "never"
-    episodes = played.mean[played.last.searchsorted(reached[0])]
-    return f"after {episodes:.0f} of {played.mean[-1]:.0f} episodes"
+@dataclass
+class Bench:
+    """Each method gives a result for every seed, or none at all if `--only` leaves one out."""
+
+    kept: Kept
+    seeds: Sequence[int]
+    out: Path | None
+
+    def controlled(self, path: Path, name: str, controller: Controller) -> list[Result]:
+        return self._each(f"{path.stem} / {name}", partial(control, path, controller))
+
+    def trained(self, path: Path, name: str, settings: Mapping[str, Any]) -> list[Result]:
+        def work(seed: int) -> Result:
+            folder = self.out and self.out / f"{path.stem}-{name.replace(' ', '-')}-{seed}"
+            return train(path, settings, seed, folder)
+
+        return self._each(f"{path.stem} / {name}", work)
+
+    def header(self, title: str, *more: str) -> None:
+        print_row([title, *(f"Seed {seed}" for seed in self.seeds), *more], header=True)
+
+    def _each(self, name: str, work: Callable[[int], Result]) -> list[Result]:
+        found = [self.kept.get(f"{name} / seed {seed}", partial(work, seed)) for seed in self.seeds]
+        return [result for result in found if result] if all(found) else []
 
 
-def w1(seeds: Sequence[int], out: Path | None) -> None:
-    print_row(["W1, IID", "Accuracy", "By seed", "Bytes", "Seconds"], header=True)
-    methods = {name: METHODS[name] for name in ("full", "masked-80")}
-    methods["masked-80-unboosted"] = {**METHODS["masked-80"], "sharing.boost": 0}
-    methods["full-doubled-rate"] = {**METHODS["full"], "train.lr": 0.1}  # its answer to the boost
-    results = {}
-    for name, settings in methods.items():
-        runs = repeat(W1, {**settings, "data.partition": "iid"}, seeds, out and out / f"w1-{name}")
-        results[name] = summaries = [one.summary for one in runs]
-        accuracy = percent(summary["accuracy"] for summary in summaries)
-        print_row([name, accuracy, each(summaries, "accuracy", ".1%"), *expense(summaries, results["full"])])
+def homes(bench: Bench) -> None:
+    rule = bench.controlled(HOMES, "rule", two_cycles)
+    runs = {name: bench.trained(HOMES, name, settings) for name, settings in HOME_METHODS.items()}
+    bench.header("Reward of a day", "Bill", "Over the rule", "Homes ahead of alone", "Bytes")
+    for name, results in {"rule": rule, **runs}.items():
+        if results:
+            row = [name, *each(results, "reward", ".2f"), f"{mean(results, 'cost'):.2f}"]
+            row.append(f"{mean(results, 'reward') - mean(rule, 'reward'):+.2f}" if rule else "")
+            print_row([*row, ahead(results, runs["alone"]), share_of_bytes(results, runs["full"])])
 
 
-def gym(seeds: Sequence[int], out: Path | None) -> None:
-    print_row(["", "Random", "Reward", "By seed", "Seconds"], header=True)
+def gym(bench: Bench) -> None:
+    bench.header("Reward of an episode", "Random")
     for name in ("cartpole", "pendulum"):
         path = ROOT / "run" / f"{name}.toml"
-        chance = mean([control(path, at_random, seed) for seed in seeds], "reward")
-        summaries = [one.summary for one in repeat(path, {}, seeds, out and out / name)]
-        rewards = f"{mean(summaries, 'reward'):.0f}", each(summaries, "reward", ".0f")
-        print_row([name, f"{chance:.0f}", *rewards, f"{mean(summaries, 'seconds'):.0f}"])
+        chance, results = bench.controlled(path, "random", at_random), bench.trained(path, "full", {})
+        if chance and results:
+            print_row([name, *each(results, "reward", ".0f"), f"{mean(chance, 'reward'):.0f}"])
 
 
-def repeat(path: Path, settings: Mapping[str, Any], seeds: Sequence[int], out: Path | None) -> list[Run]:
-    return [run(path, settings, seed, **({"out": Path(f"{out}-{seed}")} if out else {})) for seed in seeds]
+def w1(bench: Bench) -> None:
+    iid = {"data.partition": "iid"}
+    runs = {name: bench.trained(W1, name, settings | iid) for name, settings in W1_METHODS.items()}
+    bench.header("Accuracy on W1, IID", "Bytes")
+    for name, results in runs.items():
+        if results:
+            print_row([name, *each(results, "accuracy", ".1%"), share_of_bytes(results, runs["full"])])
 
 
-def mean(summaries: Iterable[Mapping[str, Any]], key: str) -> float:
-    return statistics.fmean(summary[key] for summary in summaries)
+def mean(results: Sequence[Result], key: str) -> float:
+    return statistics.fmean(result[key] for result in results)
 
 
-def each(summaries: Iterable[Mapping[str, Any]], key: str, spec: str) -> str:
-    return ", ".join(format(summary[key], spec) for summary in summaries)
+def each(results: Sequence[Result], key: str, spec: str) -> list[str]:
+    return [format(result[key], spec) for result in results]
 
 
-def expense(summaries: Sequence[Mapping[str, Any]], full: Sequence[Mapping[str, Any]]) -> list[str]:
-    return [
-        f"{mean(summaries, 'bytes_sent') / mean(full, 'bytes_sent'):.1%}",
-        f"{mean(summaries, 'seconds'):.0f}",
-    ]
+def ahead(results: Sequence[Result], alone: Sequence[Result]) -> str:
+    if not alone or results is alone:
+        return ""
+    ours, theirs = ([reward for result in some for reward in result["nodes"]] for some in (results, alone))
+    return f"{sum(a > b for a, b in zip(ours, theirs, strict=True))} of {len(ours)}"
+
+
+def share_of_bytes(results: Sequence[Result], full: Sequence[Result]) -> str:
+    if not full or "bytes_sent" not in results[0]:
+        return ""
+    return f"{mean(results, 'bytes_sent') / mean(full, 'bytes_sent'):.1%}"
 
 
 if __name__ == "__main__":
-    tables = {table.__name__: table for table in (homes, w1, gym)}
+    tables = {table.__name__: table for table in (homes, gym, w1)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", choices=tables)
     parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
+    parser.add_argument("--fresh", action="store_true", help="run again what homes.json has")
+    parser.add_argument("--only", action="append", default=[], help="run only what has this in its name")
     parser.add_argument("--out", type=Path, help="keep the run folders here")
-    arguments = parser.parse_args()
-    tables[arguments.table](arguments.seeds, arguments.out)
+    given = parser.parse_args()
+    tables[given.table](Bench(Kept(RESULTS, given.only, given.fresh), given.seeds, given.out))

@@ -1,9 +1,9 @@
-"""Sparse training: each node keeps its own few weights, and sends only those."""
+"""Sparse training: each node keeps a few weights, and sends only those."""
 
 import math
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -31,6 +31,9 @@ class Sparse(NamedTuple):
 class Masked(Sharing):
     """x_i = m_i ⊙ Σ_j m_j ⊙ y_j / Σ_j m_j, over the neighbours and the node itself.
 
+    With agreed masks, m_i first becomes the largest |Σ_j m_j ⊙ y_j| of each tensor: the weights that are
+    strong at many nodes. A unit's weights fit each other, so an average helps only nodes that hold the same.
+
     After some rounds' mix, the share f = drop · (1 + cos(πt/T)) / 2 of each tensor's active weights
     gives way to those with the largest gradient. A message holds the active values, and the positions
     at which the mask has flipped since the last one.
@@ -38,17 +41,25 @@ class Masked(Sharing):
 
     class Settings(Sharing.Settings):
         sparsity: float = Field(0.8, ge=0, lt=1)
-        drop: float = Field(0.3, ge=0, le=1)  # 0 keeps the first mask
-        every: PositiveInt = 10  # rounds between mask updates
-        until: PositiveInt | None = None  # T; by default the run's length
-        boost: float = Field(1.0, ge=0, le=1)  # gradients grow by density^-boost; lower is slower and safer
+        """The share of all trainable parameters that is zero."""
+        masks: Literal["agreed", "own"] = "agreed"
+        """Whether a node adopts its neighbours' strongest weights, or keeps its own mask as in DisPFL."""
+        drop: float = Field(0.3, ge=0, le=1)
+        """The share of the active weights that the first mask updates replace; 0 keeps the first mask."""
+        every: PositiveInt = 10
+        """The rounds between mask updates."""
+        until: PositiveInt | None = None
+        """The round from which there are no more mask updates, by default the last."""
+        boost: float = Field(1.0, ge=0, le=1)
+        """A sparse tensor's gradient is multiplied by density^−boost; lower it if training diverges."""
         precision: Precision = "fp32"
+        """The number format of the values that are sent."""
 
         def check(self, mixing: Any, correction: Any) -> None:
             if mixing.part is not Metropolis or mixing.needs():
                 raise InputError(
-                    "sharing.method = 'masked' takes no mixing.rule or mixing.weights: it has a mean of "
-                    "its own, over the nodes that hold each weight. Leave them out, or use delta."
+                    "sharing.method = 'masked' takes no mixing.rule or mixing.weights: it does its own "
+                    "averaging, over the nodes that hold each weight. Leave them out, or use delta."
                 )
             if correction.part.sums_pulls or correction.part.tracks:
                 raise InputError(
@@ -68,6 +79,7 @@ class Masked(Sharing):
         self.gradient: Tensor | None = None  # summed over a round that ends in a mask update
         self.round = 1
         self._overlap: dict[str, float] = {}
+        self._disputed: tuple[Tensor, Tensor] | None = None  # Σ m ⊙ y and Σ m, from `pull` to `settle`
         self._positions: dict[int, tuple[int | None, Tensor]] = {}  # of each replica, as of a tag
         self._placed: list[Sparse] | None = None
         self._placed_in: list[Tensor] = []
@@ -120,7 +132,7 @@ class Masked(Sharing):
     def pull(
         self, own: Tensor, views: Mapping[int, View], weights: Mapping[int, float], rule: Rule
     ) -> Tensor:
-        total, holders = own.clone(), torch.ones_like(own)
+        total, holders = own * self.mask, self.mask.clone()
         for _, (values, indices) in sorted(views.items()):
             assert indices is not None
             total.scatter_add_(0, indices, values)
@@ -128,10 +140,18 @@ class Masked(Sharing):
         if views:
             others = float(holders @ self.mask) / self.layers.active - 1
             self._overlap = {"mask_overlap": others / len(views)}
-        return total.div_(holders).sub_(own).mul_(self.mask)
+            if self.settings.masks == "agreed" and holders.count_nonzero() > self.layers.active:
+                self._disputed = total, holders
+        return total.div(holders.clamp_(min=1)).sub_(own).mul_(self.mask)
 
     def settle(self, own: Tensor, pull: Tensor, y: Tensor) -> Tensor:
-        y.add_(pull).mul_(self.mask)
+        y.add_(pull)
+        if self._disputed:
+            total, holders = self._disputed
+            self.layers.agree(self.mask.numpy(), total.numpy())
+            torch.div(total, holders, out=y)
+            self._disputed = self._placed = None
+        y.mul_(self.mask)
         if self.gradient is not None:
             dropped = self._drop_share(self.round)
             self.layers.rewire(self.mask.numpy(), y.numpy(), self.gradient.numpy(), dropped)
@@ -223,6 +243,13 @@ class Layers:
             kept = x[span] * mask[span]
             if kept.any():
                 x[span] = kept * math.hypot(1, np.linalg.norm(x[span] - kept) / np.linalg.norm(kept))
+
+    def agree(self, mask: np.ndarray, total: np.ndarray) -> None:
+        """Move each tensor of `mask` to the largest |total|. An active weight never gives way to a zero."""
+        for span, k in self._sparse:
+            kept = largest(np.abs(total[span]) + mask[span] * np.finfo(np.float32).tiny, k)
+            mask[span] = 0
+            mask[span][kept] = 1
 
     def rewire(self, mask: np.ndarray, x: np.ndarray, gradient: np.ndarray, share: float) -> None:
         """In each tensor of `mask`, swap the weakest `share` of the active weights for the inactive ones

@@ -1,13 +1,13 @@
 """Any mix of discrete and continuous actions, as one choice and one vector of levels."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from decentralized.errors import InputError
+from decentralized.errors import InputError, NodeError
 
 MAX_CHOICES = 4096
 
@@ -23,7 +23,12 @@ class Actions:
         leaves = list(_leaves(space))
         self._counts = [int(count) for leaf in leaves for count in _counts(leaf)]
         self.choices = math.prod(self._counts)
-        self.levels = sum(leaf.low.size for leaf in leaves if isinstance(leaf, spaces.Box))
+        boxes = [leaf for leaf in leaves if isinstance(leaf, spaces.Box)]
+        low = np.array([bound for box in boxes for bound in box.low.flat], float)
+        high = np.array([bound for box in boxes for bound in box.high.flat], float)
+        self.levels = len(low)
+        self._middle, self._radius = (low + high) / 2, np.where(high > low, (high - low) / 2, 1)
+        self._unlimited = np.repeat(np.float32([[-1], [1]]), self.levels, axis=1)
         if self.choices > MAX_CHOICES:
             raise InputError(
                 f"env.name: its discrete actions combine in more than {MAX_CHOICES:,} ways, "
@@ -37,6 +42,18 @@ class Actions:
             choice, digit = divmod(choice, count)
             digits.insert(0, digit)
         return _build(self._space, iter(digits), iter(levels.tolist()))
+
+    def limits(self, info: Mapping[str, Any]) -> np.ndarray:
+        """Two rows: the lowest and the highest levels that can take effect in the next step."""
+        if "action_limits" not in info:
+            return self._unlimited
+        limits = np.asarray(info["action_limits"], float)
+        if limits.shape != self._unlimited.shape or not (limits[0] <= limits[1]).all():
+            raise NodeError(
+                f"the environment's action_limits should be (lows, highs), with {self.levels} numbers "
+                f"in each and no low above its high, not {info['action_limits']!s:.80}"
+            )
+        return ((limits - self._middle) / self._radius).astype(np.float32).clip(-1, 1)
 
 
 def _leaves(space: spaces.Space) -> Iterator[spaces.Space]:

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Callable
-from functools import cache
 
 import gymnasium
 from gymnasium.wrappers import TimeLimit
@@ -22,11 +21,11 @@ def maker(settings: EnvSettings, *, node: int, nodes: int, seed: int) -> Make:
     """Reads the node's files now. The user's code runs only when an environment is made."""
     if settings.name == HOME:
         home = HomeOptions.parse(settings.options, "env.options")
-        days = cache(home.days(seed, node).part)
+        training, unseen = home.split(seed, node)
 
     def make(held_out: bool) -> gymnasium.Env:
         if settings.name == HOME:
-            env: object = Home(days(held_out), home.penalties)
+            env: object = Home(unseen if held_out else training, home.penalties)
         elif usercode.is_reference(settings.name):
             function = usercode.load_function(settings.name, "env.name")
             offered = {"node": node, "nodes": nodes, "seed": seed, "held_out": held_out}
@@ -49,7 +48,9 @@ def facts_of(settings: EnvSettings, *, node: int, seed: int) -> dict[str, str]:
     if settings.name != HOME or not (home := HomeOptions.parse(settings.options, "env.options")).profile:
         return {}
     return {
-        "the profile's fingerprint": hashlib.sha256(home.days(seed, node).values.tobytes()).hexdigest()[:16]
+        "the profile's fingerprint": hashlib.sha256(home.all_days(seed, node).values.tobytes()).hexdigest()[
+            :16
+        ]
     }
 
 

@@ -14,10 +14,12 @@ from decentralized.records.weights import save_weights
 from decentralized.tasks.rl.actions import Actions
 from decentralized.tasks.rl.agent import Agent
 from decentralized.tasks.rl.environments import Make
-from decentralized.tasks.rl.episodes import Episode, ReplayBuffer, Stream, Transition, play, score
+from decentralized.tasks.rl.episodes import Episode, Stream, play, score
+from decentralized.tasks.rl.replay import ReplayBuffer, Transition
 from decentralized.tasks.rl.settings import AgentSettings
 
-FINAL_RATE = 0.02  # of the first learning rates, from the round `anneal` on
+FINAL_RATE = 0.02  # of the first learning rates and saturation cost, from the round `anneal` on
+CALMEST, WILDEST = 0.3, 2.0  # the copies of the environment explore with these multiples of `noise`
 
 
 class Reinforcement:
@@ -29,8 +31,9 @@ class Reinforcement:
     def __init__(self, settings: AgentSettings, make: Make, episodes: int, seed: int, node: int) -> None:
         self._settings, self._key, self._round = settings, (seed, node), 0
         seed_all(int(np.random.SeedSequence(self._key).generate_state(1)[0]))
-        self._held_out = [make(True) for _ in range(episodes)]
-        self._env = env = self._held_out[0]
+        self._env = env = make(True)
+        distinct = min(episodes, env.metadata.get("episodes", episodes))
+        self._held_out = [env, *(make(True) for _ in range(distinct - 1))]
         self._actions = actions = Actions(env.action_space)
         inputs = gymnasium.spaces.flatdim(env.observation_space)
 
@@ -45,6 +48,9 @@ class Reinforcement:
 
         self._streams = [Stream(make(False), actions, (seed, node, at)) for at in range(settings.envs)]
         self._replay = ReplayBuffer(settings.buffer, inputs, actions.levels)
+        self._subtracts_baseline = True
+        ranks = (np.arange(settings.envs)[:, None] + 0.5) / settings.envs
+        self._noise = settings.noise * CALMEST * (WILDEST / CALMEST) ** ranks
         self.samples, self.steps = settings.envs * settings.env_steps, settings.local_steps
 
     def train(self) -> dict[str, float]:
@@ -54,7 +60,8 @@ class Reinforcement:
             self._advance(*self._guess(draw))
         for _ in range(settings.env_steps):
             self._advance(*self._explore(draw))
-        self._anneal()
+        for group, lr in zip(self.optimizer.param_groups, (settings.lr, settings.actor_lr), strict=False):
+            group["lr"] = self._annealed(lr)
         self._target.follow(self._agent, settings.tau if self._round else 1.0)
 
         sample = self._replay.sample(self.steps * settings.batch_size, draw)
@@ -85,6 +92,7 @@ class Reinforcement:
             "target": {name: tensor.clone() for name, tensor in self._target.state_dict().items()},
             "streams": [stream.state_dict() for stream in self._streams],
             "replay": self._replay.state_dict(),
+            "subtracts_baseline": self._subtracts_baseline,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -93,26 +101,28 @@ class Reinforcement:
         for stream, saved in zip(self._streams, state["streams"], strict=True):
             stream.load_state_dict(saved)
         self._replay.load_state_dict(state["replay"])
+        # Version 0.1 remembered whole rewards, and one buffer must not hold both kinds.
+        self._subtracts_baseline = bool(state.get("subtracts_baseline", False))
 
     def _guess(self, draw: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         actions, count = self._actions, len(self._streams)
         return draw.integers(actions.choices, size=count), draw.uniform(-1, 1, (count, actions.levels))
 
     def _explore(self, draw: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        choices, levels = self._agent.act(np.stack([stream.state for stream in self._streams]))
+        states = np.stack([stream.state for stream in self._streams])
+        choices, levels = self._agent.act(states, np.stack([stream.limits for stream in self._streams]))
         guessing = draw.random(len(choices)) < self._settings.epsilon
         choices[guessing] = draw.integers(self._actions.choices, size=guessing.sum())
-        return choices, (levels + draw.normal(0, self._settings.noise, levels.shape)).clip(-1, 1)
+        return choices, levels + self._noise * draw.standard_normal(levels.shape)
 
     def _advance(self, choices: np.ndarray, levels: np.ndarray) -> None:
         for stream, choice, level in zip(self._streams, choices.tolist(), levels, strict=True):
-            self._replay.add(stream.step(choice, level))
+            step, baseline = stream.step(choice, level)
+            self._replay.add(step._replace(reward=step.reward - baseline * self._subtracts_baseline))
 
-    def _anneal(self) -> None:
-        settings = self._settings
-        progress = min(1.0, self._round / settings.anneal) if settings.anneal else 0.0
-        for group, lr in zip(self.optimizer.param_groups, (settings.lr, settings.actor_lr), strict=False):
-            group["lr"] = lr * (1 - (1 - FINAL_RATE) * progress)
+    def _annealed(self, first: float) -> float:
+        end = self._settings.anneal
+        return first * (1 - (1 - FINAL_RATE) * min(1.0, self._round / end)) if end else first
 
     def _update(self, step: int, batch: Transition, returns: torch.Tensor) -> float:
         groups = [group["params"] for group in self.optimizer.param_groups]
@@ -122,7 +132,8 @@ class Reinforcement:
         loss = self._agent.critic_loss(batch, returns)
         loss.backward()
         if self._agent.actor is not None and step % self._settings.actor_every == 0:
-            self._agent.actor_loss(batch.state).backward(inputs=groups[1])
+            saturation = self._annealed(self._settings.saturation * self._settings.reward_scale)
+            self._agent.actor_loss(batch, saturation).backward(inputs=groups[1])
         self.optimizer.step()
         return loss.item()
 

@@ -16,10 +16,16 @@ BATTERY_KW, BATTERY_KWH, EFFICIENCY = 2.4, 6.4, 0.95
 class Penalties(Settings):
     """What each nuisance counts for, in the currency of the prices."""
 
-    timing: NonNegativeFloat = 0.005  # × (hours by which a running washer is outside its window)², hourly
-    comfort: NonNegativeFloat = 0.008  # × (degrees outside the range)², hourly
-    car: NonNegativeFloat = 0.05  # × the empty share of the car's battery when it leaves
-    washer: NonNegativeFloat = 0.01  # × (hours of washing not done)², at midnight
+    timing: NonNegativeFloat = 0.005
+    """Each hour, multiplies the squared hours by which a running washer is outside 10:00 to 20:00."""
+    comfort: NonNegativeFloat = 0.008
+    """Each hour, multiplies the squared degrees by which the house is outside 20 to 26 °C."""
+    night: NonNegativeFloat = 0.07
+    """At midnight, multiplies the degrees outside 20 to 26 °C, which the next day would have to make up."""
+    car: NonNegativeFloat = 6.0
+    """At 08:00, multiplies the empty share of the car's battery."""
+    washer: NonNegativeFloat = 0.15
+    """At midnight, multiplies the squared hours of washing that were not done."""
 
 
 @dataclass
@@ -44,16 +50,25 @@ class Devices:
         return abs(kw)
 
     def charge_car(self, kw: float) -> float:
-        kw = min(kw, (1 - self.car) * CAR_KWH) if self.hour < DEPARTURE else 0.0
+        kw = min(kw, self.car_limit())
         self.car += kw / CAR_KWH
         return kw
 
     def charge_battery(self, kw: float) -> float:
         """`kw` is at the meter, and negative for a discharge."""
-        stored = self.battery * BATTERY_KWH
-        kw = min(max(kw, -stored * EFFICIENCY), (BATTERY_KWH - stored) / EFFICIENCY)
+        lowest, highest = self.battery_limits()
+        kw = min(max(kw, lowest), highest)
         self.battery += (kw * EFFICIENCY if kw > 0 else kw / EFFICIENCY) / BATTERY_KWH
         return kw
+
+    def car_limit(self) -> float:
+        """The kW that would fill the car within the hour, or 0 once it has left."""
+        return max(0.0, 1 - self.car) * CAR_KWH if self.hour < DEPARTURE else 0.0
+
+    def battery_limits(self) -> tuple[float, float]:
+        """The kW that would empty the battery within the hour, and those that would fill it."""
+        stored = self.battery * BATTERY_KWH
+        return -stored * EFFICIENCY, (BATTERY_KWH - stored) / EFFICIENCY
 
     def nuisance(self, weight: Penalties, washing: bool) -> float:
         """Of the hour that began at `hour`, once the devices have run."""
@@ -64,6 +79,7 @@ class Devices:
         return (
             weight.timing * untimely**2
             + weight.comfort * degrees**2
+            + weight.night * degrees * (self.hour + 1 == HOURS)
             + weight.car * empty
             + weight.washer * unwashed**2
         )

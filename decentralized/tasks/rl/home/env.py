@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+from pydantic import PositiveInt
 
+from decentralized.errors import InputError
 from decentralized.settings import Settings
 from decentralized.tasks.rl.home.days import HOURS, Days, read_profile, synthetic
 from decentralized.tasks.rl.home.devices import (
@@ -24,13 +26,31 @@ LIMIT = 100.0  # of a scaled observation
 class HomeOptions(Settings):
     """The [env.options] table of a home."""
 
-    profile: str | None = None  # a table of hours, in which {node} stands for the node's id
+    profile: str | None = None
+    """A table of the home's own hourly measurements, in whose path `{node}` stands for the node's id."""
+    days: PositiveInt | None = None
+    """How many of its training days a home may use, drawn at random; by default all."""
     penalties: Penalties = Penalties()
+    """What discomfort and neglect cost."""
 
-    def days(self, seed: int, node: int) -> Days:
+    def all_days(self, seed: int, node: int) -> Days:
         if self.profile is None:
             return synthetic(seed, node)
         return read_profile(Path(self.profile.replace("{node}", str(node))))
+
+    def split(self, seed: int, node: int) -> tuple[Days, Days]:
+        """The days to train on, and the held-out days."""
+        known = self.all_days(seed, node)
+        training, held_out = known.part(held_out=False), known.part(held_out=True)
+        if self.days is None:
+            return training, held_out
+        if self.days > len(training.values):
+            raise InputError(
+                f"env.options.days: is {self.days}, but home {node} has only {len(training.values)} days "
+                f"to train on ({known.source})"
+            )
+        draw = np.random.default_rng(np.random.SeedSequence([seed, node], spawn_key=(0,)))
+        return Days(draw.choice(training.values, self.days, replace=False), known.source), held_out
 
 
 class Weather(NamedTuple):
@@ -48,7 +68,7 @@ class Home(gymnasium.Env):
     """
 
     def __init__(self, days: Days, penalties: Penalties | None = None) -> None:
-        self.metadata = {"render_modes": [], "about": days.source}
+        self.metadata = {"render_modes": [], "about": days.source, "episodes": len(days.values)}
         self.action_space = spaces.Tuple([spaces.Discrete(2), spaces.Box(-1, 1, (3,))])
         self.observation_space = spaces.Box(-LIMIT, LIMIT, (HOURS + 8,))
         self._days, self._penalties = days.values, penalties or Penalties()
@@ -62,7 +82,7 @@ class Home(gymnasium.Env):
         day = self.np_random.integers(len(self._days)) if seed is None else seed % len(self._days)
         self._day = [Weather(*hour) for hour in self._days[day].tolist()]
         self.state = Devices()
-        return self._observe(), {}
+        return self._observe(), {"action_limits": self._limits()}
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         state, weather = self.state, self.weather
@@ -77,7 +97,14 @@ class Home(gymnasium.Env):
         reward = -cost - state.nuisance(self._penalties, washing=power["washer_kw"] > 0)
         info = {**weather._asdict(), **power, **vars(state), "cost": cost}
         state.hour += 1
+        info["reward_baseline"] = weather.price * (weather.solar - weather.load)
+        info["action_limits"] = self._limits()
         return self._observe(), reward, state.hour == HOURS, False, info
+
+    def _limits(self) -> tuple[list[float], list[float]]:
+        lowest, highest = self.state.battery_limits()
+        car = 2 * self.state.car_limit() / CAR_KW - 1
+        return [-1.0, -1.0, lowest / BATTERY_KW], [1.0, car, highest / BATTERY_KW]
 
     def _observe(self) -> np.ndarray:
         """The hour, one-hot, and the rest scaled to about -1 to 1, alike in every home."""
