@@ -44,7 +44,7 @@ def at_random(env: Any) -> Any:
 
 
 def two_cycles(home: Any) -> Any:
-    """An exact thermostat, the washer at noon, the car from 02:00, and two battery cycles in the usual hours."""
+    """An exact thermostat, the washer at noon, the car from 02:00, and the battery cycled twice."""
     hour = home.state.hour
     drift = INERTIA * home.state.indoor + (1 - INERTIA) * home.weather.outdoor
     heat = (min(max(drift, COMFORT[0]), COMFORT[1]) - drift) / ((1 - INERTIA) * DEGREES_PER_KW)
@@ -76,7 +76,7 @@ def train(path: Path, settings: Mapping[str, Any], seed: int, out: Path | None) 
     summary = run(path, {**settings, **kept}, seed, simulated=True, **({"out": out} if out else {})).summary
     if summary["status"] != "complete":
         raise SystemExit(f"{path.name}, seed {seed}: {summary['status']}")
-    result = {key: summary[key] for key in ("reward", "cost", "accuracy", "bytes_sent") if key in summary}
+    result = {key: summary[key] for key in ("reward", "cost", "accuracy", "bytes_sent") if summary.get(key)}
     return result | ({"nodes": [node["reward"] for node in summary["nodes"]]} if "reward" in summary else {})
 
 

@@ -28,6 +28,12 @@ class Penalties(Settings):
     """At midnight, multiplies the squared hours of washing that were not done."""
 
 
+def usual_kw(hour: int, outdoor: float) -> float:
+    """The need for heat, cooling and a full car, spread evenly. It does not depend on what any device did."""
+    degrees = max(COMFORT[0] - outdoor, outdoor - COMFORT[1], 0.0)
+    return degrees / DEGREES_PER_KW + (1 - Devices.car) * CAR_KWH / DEPARTURE * (hour < DEPARTURE)
+
+
 @dataclass
 class Devices:
     """Each device's method runs it for an hour, and returns the kW that it drew."""

@@ -18,6 +18,7 @@ from decentralized.tasks.rl.home.devices import (
     HEAT_PUMP_KW,
     Devices,
     Penalties,
+    usual_kw,
 )
 
 LIMIT = 100.0  # of a scaled observation
@@ -96,8 +97,9 @@ class Home(gymnasium.Env):
         cost = weather.price * (weather.load - weather.solar + sum(power.values()))
         reward = -cost - state.nuisance(self._penalties, washing=power["washer_kw"] > 0)
         info = {**weather._asdict(), **power, **vars(state), "cost": cost}
+        usual = weather.load - weather.solar + usual_kw(state.hour, weather.outdoor)
+        info["reward_baseline"] = -weather.price * usual  # the weather's doing, and far more than an action's
         state.hour += 1
-        info["reward_baseline"] = weather.price * (weather.solar - weather.load)
         info["action_limits"] = self._limits()
         return self._observe(), reward, state.hour == HOURS, False, info
 
