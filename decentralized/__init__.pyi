@@ -25,3 +25,4 @@ from .records.read import read_run as read_run
 from .runner.simulation import simulate as simulate
 from .sharing import Share as Share
 from .sharing import Sharing as Sharing
+from .tasks.predictor import load_model as load_model

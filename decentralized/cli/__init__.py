@@ -35,6 +35,7 @@ app.add_typer(plot.plot, name="plot")
 app.command()(report.report)
 app.command()(results.metrics)
 app.command()(export.export)
+app.command()(export.evaluate)
 app.command()(inputs.import_config)
 
 

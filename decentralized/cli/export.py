@@ -1,44 +1,74 @@
-"""`decentralized export`: a run's model, for use elsewhere."""
+"""`decentralized export` and `evaluate`: a trained model, for use elsewhere and on other data."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from decentralized.cli import flags
-from decentralized.errors import InputError
-from decentralized.records.folder import RunFolder
+from decentralized.records.folder import RunFolder, plain
+
+Node = Annotated[int | None, typer.Option(metavar="ID", help="By default the lowest that finished.")]
+Average = Annotated[bool, typer.Option("--average", help="The plain mean of all nodes that finished.")]
 
 
 def export(
     folder: Annotated[Path, typer.Argument(metavar="RUN_DIR")],
     output: Annotated[Path, flags.output("FILE", "A .pt, .pth or .safetensors file.")] = Path("model.pt"),
-    node: Annotated[
-        int | None, typer.Option(metavar="ID", help="By default the lowest that finished.")
-    ] = None,
-    average: Annotated[
-        bool, typer.Option("--average", help="The plain mean of all nodes that finished.")
-    ] = False,
+    node: Node = None,
+    average: Average = False,
 ) -> None:
-    """Write a run's model as a state dict that plain PyTorch loads.
+    """Write a run's model as a state dict, with all that it takes to predict from raw rows.
+
+    Plain PyTorch loads it, and so does decentralized.load_model.
 
     Example: decentralized export runs/demo -o model.pt
     """
-    from decentralized.records.export import export_state_dict
+    from decentralized.records.model_file import require_model_name, run_model, write_model
 
-    run = RunFolder(folder)
-    if output.suffix.lower() not in (".pt", ".pth", ".safetensors"):
-        raise InputError(f"{output}: a model's name should end in .pt, .pth or .safetensors")
-    if average and node is not None:
-        raise InputError("give either --node or --average, not both")
-    entries = run.read_summary().get("nodes", [])
-    finished = [
-        entry["id"] for entry in entries if entry.get("status") == "complete" and entry.get("model_sha256")
-    ]
-    if not finished or node not in (None, *finished):
-        whose = "no node" if node is None else f"no node {node}"
-        raise InputError(f"{folder}: has {whose} that finished and saved a model")
-    chosen = finished if average else [finished[0] if node is None else node]
-    export_state_dict([run.node(each).model for each in chosen], output)
-    whose = f"the mean of {len(chosen)} nodes" if average else f"node {chosen[0]}"
+    require_model_name(output)
+    pieces, description, whose = run_model(RunFolder(folder), node, average)
+    write_model(pieces, description, output)
     print(f"Wrote {output}, the model of {whose}")
+
+
+def evaluate(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL|RUN_DIR", help="A file, a run folder or a stored id.")
+    ],
+    data: Annotated[
+        Path,
+        typer.Option(metavar="FILE", parser=flags.at_home, help="Samples with labels: a file or a folder."),
+    ],
+    node: Node = None,
+    average: Average = False,
+    store: Annotated[Path, typer.Option(metavar="DIR", parser=flags.at_home, help="Where an id is.")] = Path(
+        "models"
+    ),
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set", metavar="KEY=VALUE", help="Such as data.label=outcome or model.name=mine.py:model."
+        ),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the scores as JSON.")] = False,
+) -> None:
+    """Score a trained model on a file of samples, read and encoded as its training data was.
+
+    Example: decentralized evaluate runs/experiment --data test.csv
+    """
+    from decentralized.peer.overrides import override, parse_assignments
+    from decentralized.tasks.saved import SavedModel
+
+    saved = SavedModel.open(flags.at_home(model), node=node, average=average, store=store)
+    scores = saved.evaluate(data, override(saved.tables, parse_assignments(assignments or [])))
+    if as_json:
+        print(json.dumps(plain(scores)))
+        return
+    print(f"{saved.name} on {data}")
+    for name, value in scores.items():
+        shown = (
+            f"{value:,}" if name == "samples" else f"{value:.1%}" if name == "accuracy" else f"{value:.4g}"
+        )
+        print(f"{name:<{max(map(len, scores))}}  {shown}")

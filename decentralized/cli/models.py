@@ -1,12 +1,12 @@
 """`decentralized models`: a store of models on disk, their means, and the check of how one was made."""
 
+import logging
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from decentralized.atomic import output_file
 from decentralized.cli import flags
 from decentralized.errors import InputError
 from decentralized.records.folder import RunFolder
@@ -45,11 +45,14 @@ def add(
     Example:
       decentralized models add a.safetensors b.pth
     """
+    from decentralized.records.model_file import read_description, store_description
     from decentralized.records.store.files import open_store, read_model
 
     opened = open_store(store)
     for file in files:
-        print(f"{opened.put(read_model(file))}  {file}")
+        id = opened.put(read_model(file))
+        store_description(opened, id, read_description(file))
+        print(f"{id}  {file}")
 
 
 @app.command("list")
@@ -98,12 +101,13 @@ def average(
     Example:
       decentralized models average a.pth b.pth --weights 600,400 -o mean.safetensors
     """
+    from decentralized.records.model_file import require_model_name, store_description
     from decentralized.records.store import manifest as manifests
     from decentralized.records.store.files import find_or_link, open_store
 
     numbers = [1] * len(models) if weights is None else _parse_weights(weights, len(models))
     if out:
-        _check_name(out)
+        require_model_name(out)
     opened = open_store(store)
     origin = find_or_link(opened, genesis) if genesis else None
     ids = [find_or_link(opened, name) for name in models]
@@ -115,6 +119,7 @@ def average(
         for id, name in zip(ids, models, strict=True):  # the user's own names, except within a path
             message = message.replace(f"{id} ", f"{name} ")
         raise InputError(message) from None
+    store_description(opened, mean, _common_description(opened, dict(zip(models, ids, strict=True))))
     result = manifests.Input(id=mean, weight=manifests.total_weight(inputs), inputs=inputs)
     print(f"model     {mean}")
     print(f"manifest  {manifests.Manifest(format=1, genesis=origin, result=result).save(opened)}")
@@ -163,15 +168,16 @@ def export(
     out: Annotated[Path, flags.output("FILE", ".safetensors, .pth or .pt.")],
     store: StoreFolder = _DEFAULT,
 ) -> None:
-    """Write a stored model to a file.
+    """Write a stored model to a file, just as `decentralized export` does.
 
     \b
     Example:
       decentralized models export runs/w1 -o final.pth
     """
+    from decentralized.records.model_file import require_model_name
     from decentralized.records.store.files import find_model, open_store
 
-    _check_name(out)
+    require_model_name(out)
     if Path(model).is_dir():
         store, model = Path(model), _named_in_summary(Path(model), "consolidated_id")
     opened = open_store(store)
@@ -179,16 +185,30 @@ def export(
 
 
 def _export(store: "Store", id: str, out: Path) -> None:
-    from decentralized.records.store.files import write_model
+    from decentralized.records.model_file import stored_description, write_model
 
-    with output_file(out) as temporary, temporary.open("wb") as file:
-        write_model(store, id, file, for_torch=out.suffix.lower() != ".safetensors")
+    write_model(store.reader(id).pieces(), stored_description(store, id), out)
     print(f"Wrote {out}")
 
 
-def _check_name(out: Path) -> None:
-    if out.suffix.lower() not in (".safetensors", ".pth", ".pt"):
-        raise InputError(f"{out}: the name should end in .safetensors, .pth or .pt")
+def _common_description(store: "Store", ids: dict[str, str]) -> dict[str, Any] | None:
+    """`ids` are by the user's names. Models that encode their inputs differently have a mean with none."""
+    from decentralized.records.model_file import read_description, stored_description
+
+    found = {
+        name: read_description(Path(name)) if Path(name).is_file() else stored_description(store, id)
+        for name, id in ids.items()
+    }
+    described = [(name, description) for name, description in found.items() if description]
+    for name, description in described[1:]:
+        for key in ("columns", "classes", "categories", "flagged", "mean", "scale"):
+            if (description.get(key) or None) != (described[0][1].get(key) or None):
+                logging.getLogger(__name__).warning(
+                    f"{described[0][0]} and {name} differ in their {key}, so their mean cannot predict from "
+                    "raw rows. Give all runs the same data.encoding."
+                )
+                return None
+    return described[0][1] if described else None
 
 
 def _named_in_summary(run: Path, key: str) -> str:

@@ -13,15 +13,19 @@ from decentralized.settings import flatten
 _COMMON = ("seed", "init", "sharing", "mixing", "correction", "privacy", "network")
 _OF_A_LOOP = ("rounds", "schedule", "gradient", "validation", "personal")
 _OF_A_TASK = ("model", "train", "eval", "data")  # of a supervised one, and only for a site with no file
-_DATA = ("label", "ignore", "scale", "test_fraction", "image_size")
+_DATA = (
+    *("label", "ignore", "categorical", "numeric", "missing", "scale", "test_fraction", "image_size"),
+    *("classes", "categories", "ranges"),
+)
 _OF_ONE_SITE = {"train": ["device"], "network": ["bandwidth_mbit", "latency_ms", "loss"]}
+_FILES = ("data.path", "data.encoding", "script.path")
 _BUILT_IN_DATA = ("digits", "mnist", "fashion-mnist")
 
 
 def to_offer(resolved: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """The tables for an invite, and the keys that every site must set for itself."""
     flat = flatten(resolved)
-    own = [key for key, value in flat.items() if _is_code(value) or key in ("data.path", "script.path")]
+    own = [key for key, value in flat.items() if _is_code(value) or key in _FILES]
     if resolved.get("task", "supervised") != "supervised":
         return _harmless(resolved, (*_COMMON, *_OF_A_LOOP)), ["task"]
     return _harmless(resolved, (*_COMMON, *_OF_A_LOOP, *_OF_A_TASK)), own

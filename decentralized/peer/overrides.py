@@ -82,6 +82,8 @@ def _anchor(key: str, value: Any) -> Any:
         return [_anchor(key, item) for item in value]
     if not isinstance(value, str):
         return value
-    if key.lower().endswith((".path", ".test", ".file")) or (value.startswith(".") and Path(value).exists()):
+    if key.lower().endswith((".path", ".test", ".file", ".encoding")) or (
+        value.startswith(".") and Path(value).exists()
+    ):
         return str(Path(value).expanduser().absolute())
     return usercode.anchor(value, Path.cwd())

@@ -1,4 +1,4 @@
-"""Runs for other tools: a tidy table, TensorBoard, the layout of decentralizepy, and a state dict."""
+"""Runs for other tools: a tidy table, TensorBoard, and the layout of decentralizepy."""
 
 import csv
 import json
@@ -9,9 +9,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
-from decentralized.atomic import output_file
 from decentralized.errors import InputError
 from decentralized.records.decentralizepy import METRICS
 from decentralized.records.metrics import TensorBoardLog, require_tensorboard
@@ -47,36 +45,6 @@ def export_decentralizepy(runs: Sequence[Run], path: Path) -> None:
             _dump(folder / f"{node}_results.json", _results(history))
             if (shared := history.shared()) is not None:
                 _export_shared(shared, folder, node)
-
-
-def export_state_dict(models: Sequence[Path], output: Path) -> None:
-    """Several models give their mean. Integer and bool tensors are those of the first."""
-    import torch  # the other exports do without
-    from safetensors.torch import save
-
-    first, metadata = _read_state_dict(models[0])
-    sums = {name: tensor.double() for name, tensor in first.items() if tensor.is_floating_point()}
-    for path in models[1:]:
-        state, _ = _read_state_dict(path)
-        for name, total in sums.items():
-            if name not in state or state[name].shape != total.shape:
-                raise InputError(f"{path}: has no {name} like that of {models[0]}, so they have no mean")
-            total += state[name]
-    mean = first | {name: (total / len(models)).to(first[name].dtype) for name, total in sums.items()}
-    with output_file(output) as temporary, temporary.open("wb") as file:
-        if output.suffix.lower() == ".safetensors":
-            file.write(save(mean, metadata))
-        else:
-            torch.save(mean, file)
-
-
-def _read_state_dict(path: Path) -> tuple[dict[str, Any], dict[str, str] | None]:
-    try:
-        with safe_open(path, "pt") as file:
-            names = file.keys()
-            return {name: file.get_tensor(name).clone() for name in names}, file.metadata()
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"{path}: cannot be read: {error}") from None
 
 
 def _results(history: NodeHistory) -> dict[str, dict[int, float]]:

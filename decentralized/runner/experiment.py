@@ -103,7 +103,13 @@ class Experiment:
             placement = Placement({node: at for at, node in enumerate(site)}, len(site), True, True)
         if only is not None:
             placement = placement._replace(shares={only: placement.shares[only]})
-        return self.tables.prepare(placement, self.run.seed)
+        return self.tables.prepare(placement._replace(private=self._hides_rows()), self.run.seed)
+
+    def _hides_rows(self) -> bool:
+        """Whether sites must agree on classes and scaling without a word about their rows. Imports torch."""
+        from decentralized.algorithms.privacy.settings import PrivacySettings
+
+        return PrivacySettings.parse(self.peer_tables.get("privacy"), "privacy").clip is not None
 
     def resuming(self, file: Path) -> Self:
         """If it names no sharing method, it goes on with that of the run which `file` describes."""

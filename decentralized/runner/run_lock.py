@@ -27,6 +27,7 @@ _MAY_CHANGE = (
     "script.",
     "simulation.",
     "profile",
+    *("data.numeric", "data.classes", "data.encoding"),  # the checkpoints know the encoding that they give
     *_GRAPH,
 )
 

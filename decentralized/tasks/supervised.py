@@ -16,7 +16,9 @@ from torch import Tensor, nn
 from decentralized import usercode
 from decentralized.algorithms.randomness import observing
 from decentralized.errors import InputError
+from decentralized.records.model_file import describe_recipe
 from decentralized.records.weights import save_weights
+from decentralized.tasks.data.encoding import Encoding
 from decentralized.tasks.data.samples import Samples
 from decentralized.tasks.models import build_model
 from decentralized.tasks.settings import LOSSES
@@ -33,10 +35,8 @@ class Supervised(SampleTask):
     def _build_model(self) -> nn.Module:
         encoding = self.data.encoding
         model = build_model(self.recipe.tables.model, encoding.shape, encoding.outputs).to(self._device)
-        self._dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
-        embeds = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in model.modules())
-        takes_ids = embeds and self.data.train.x.dtype.kind in "iu" and encoding.scale is None
-        self._input_dtype = torch.int64 if takes_ids else self._dtype
+        self._dtype = _float_type(model)
+        self._input_dtype = input_dtype(model, self.data.train.x, encoding)
         if any(map(nn.parameter.is_lazy, model.parameters())):
             with observing(model, self._device):
                 model(torch.zeros(2, *encoding.shape).to(self._device, self._input_dtype))
@@ -83,7 +83,14 @@ class Supervised(SampleTask):
         return self.data.encoding.describe()
 
     def save(self, folder: Path) -> None:
-        save_weights(self.model.state_dict(), folder / "model.safetensors", self.describe())
+        save_weights(self.model.state_dict(), folder / "model.safetensors", self.description())
+
+    def description(self) -> dict[str, Any]:
+        """What is stored with the model: its encoding, and how to build it and to read its kind of file."""
+        tables = self.recipe.tables.model_dump(exclude_none=True)
+        if label := self.data.train.label:
+            tables["data"]["label"] = label
+        return self.describe() | describe_recipe(tables)
 
     def batch(self, samples: Samples, rows: np.ndarray) -> tuple[Tensor, Tensor]:
         inputs = torch.from_numpy(self.data.encoding.inputs(samples.x.take(rows, axis=0)))
@@ -181,7 +188,7 @@ class Apfl:
             return {**self._task.score(self._blend, self._task.held_out), "alpha": self._blend.alpha.item()}
 
     def save(self, folder: Path) -> None:
-        description = {**self._task.describe(), "alpha": self._blend.alpha.item()}
+        description = {**self._task.description(), "alpha": self._blend.alpha.item()}
         save_weights(self._blend.private.state_dict(), folder / "model.safetensors", description)
 
     def state_dict(self) -> dict[str, Any]:
@@ -192,6 +199,16 @@ class Apfl:
         self._step = state["step"]
         self._blend.load_state_dict(state["blend"])
         self._optimizer.load_state_dict(state["optimizer"])
+
+
+def input_dtype(model: nn.Module, x: np.ndarray, encoding: Encoding) -> torch.dtype:
+    """Unscaled integers stay integers for a model with an embedding."""
+    embeds = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in model.modules())
+    return torch.int64 if embeds and x.dtype.kind in "iu" and not encoding.is_scaled else _float_type(model)
+
+
+def _float_type(model: nn.Module) -> torch.dtype:
+    return next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
 
 
 def _forward_one(model: nn.Module, inputs: Tensor) -> Tensor:

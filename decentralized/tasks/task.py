@@ -33,6 +33,7 @@ class Placement(NamedTuple):
     size: int  # how many shares there are
     has_others: bool = False  # other sites read data of their own
     is_open: bool = False  # and any may come
+    private: bool = False  # nothing that is derived from a site's rows may leave it, or shape the encoding
 
     @classmethod
     def of(cls, local: Collection[int], nodes: int) -> Placement:

@@ -111,6 +111,9 @@ class SampleTask(ABC):
 
     def hold_out(self, fraction: float, most: int) -> None:
         """Before any training, set this share of the node's samples aside. `samples` and `steps` follow."""
+        if (given := self.data.train.validation) is not None:  # the data set has kept some apart itself
+            self.held_out = self._inputs(given.split(most)[1])
+            return
         rest, held_out = self.data.train.split(min(most, int(fraction * len(self.data.train))))
         self.held_out = self._inputs(held_out)
         self._train_on(rest)

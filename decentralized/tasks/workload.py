@@ -1,7 +1,8 @@
 """Samples for the nodes of one machine: one data set dealt out, or each node's own."""
 
+import logging
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
@@ -9,9 +10,10 @@ import msgpack
 
 from decentralized.errors import InputError, NodeError
 from decentralized.settings import Settings
-from decentralized.tasks.data.encoding import Encoding
+from decentralized.tasks.data.agreement import Agreement, require_alike
+from decentralized.tasks.data.encoding import Encoding, UnknownClassError
 from decentralized.tasks.data.partition import partition
-from decentralized.tasks.data.samples import Samples
+from decentralized.tasks.data.samples import Samples, label_names
 from decentralized.tasks.data.settings import SplitSettings, names_a_node
 from decentralized.tasks.data.summary import DataSummary, check_classes
 from decentralized.tasks.settings import ReplaySettings, TrainSettings
@@ -39,15 +41,21 @@ class RawData(NamedTuple):
     train: Samples
     test: Samples
     summary: DataSummary
-    pixels: bool = False
+    """All that leaves this place."""
+    agreement: Agreement
+
+    @classmethod
+    def of(cls, train: Samples, test: Samples, agreement: Agreement) -> "RawData":
+        return cls(train, test, agreement.summary(train, test), agreement)
 
     @property
     def can_be_told(self) -> bool:
         return len(msgpack.packb(self.summary.model_dump())) <= MAX_SUMMARY_BYTES
 
     def facts(self) -> dict[str, Any]:
+        labelled = (self.train, self.test) if self.agreement.has_classes else ()
         return {
-            "the labels": sorted(self.summary.labels or ()),
+            "the labels": sorted({label for part in labelled for label in label_names(part)[0]}),
             "the input columns": list(self.train.columns),
             "the number of samples": len(self.train),
             "the samples' fingerprint": self.train.fingerprint(),
@@ -55,15 +63,14 @@ class RawData(NamedTuple):
 
     def encoded(self, summaries: Mapping[str, DataSummary] | None = None) -> NodeData:
         """As `summaries` agree, or else by its own alone."""
-        encoding = Encoding.agreed(summaries or {self.train.origin: self.summary}, pixels=self.pixels)
-        try:
-            return NodeData(encoding.apply(self.train), encoding.apply(self.test), encoding)
-        except KeyError as label:
-            raise InputError(
-                f"{self.train.origin}: has the class {label}, which the network's model lacks. "
-                f"Its classes were fixed when it started: {', '.join(encoding.classes or ()):.200}. "
-                "Leave those samples out."
-            ) from None
+        encoding = self.agreement.encoding(summaries or {self.train.origin: self.summary})
+        return NodeData(*self.agreement.apply(encoding, self.train, self.test), encoding)
+
+    def check_classes(self, summaries: Mapping[str, DataSummary]) -> None:
+        check_classes(summaries, declared=bool(self.agreement.classes))
+
+    def remarks(self, encoding: Encoding) -> Iterable[str]:
+        return self.agreement.remarks(encoding, self.train, self.test)
 
 
 class Trusted(NamedTuple):
@@ -74,8 +81,10 @@ class Trusted(NamedTuple):
     def encoded(self, encoding: Encoding) -> Samples:
         try:
             return encoding.apply(self.samples)
-        except KeyError as label:
-            raise InputError(f"{self.samples.origin}: the training data has no class {label}") from None
+        except UnknownClassError as error:
+            raise InputError(
+                f"{self.samples.origin}: the training data has no class {error.label!r}"
+            ) from None
 
 
 @dataclass(frozen=True)
@@ -112,7 +121,11 @@ class SampleTables(TaskTables):
     def has_classes(self) -> bool: ...
 
     @abstractmethod
-    def read(self, node: int, nodes: int, seed: int) -> RawData: ...
+    def read(self, node: int, nodes: int, seed: int, private: bool) -> RawData: ...
+
+    @abstractmethod
+    def read_for(self, encoding: Encoding) -> Samples:
+        """The samples of `data.path` to score a trained model on: its test samples, if it has any."""
 
     @abstractmethod
     def read_trusted(self, path: str, seed: int) -> Samples: ...
@@ -121,11 +134,11 @@ class SampleTables(TaskTables):
         return names_a_node(self.data.path)
 
     def prepare(self, placement: Placement, seed: int) -> Workload:
-        shares, nodes = placement.shares, placement.size
+        shares, nodes, private = placement.shares, placement.size, placement.private
         if self.is_per_node():
-            sites = {node: self._read(share, nodes, seed) for node, share in shares.items()}
+            sites = {node: self._read(share, nodes, seed, private) for node, share in shares.items()}
             return OwnData.checked(self._recipe(seed, None), sites, placement)
-        raw = self._read(0, nodes, seed)
+        raw = self._read(0, nodes, seed, private)
         if not len(raw.train):
             raise InputError(f"{raw.train.origin}: has no samples to train on")
         if placement.is_open or (placement.has_others and raw.can_be_told):  # their data set may be another
@@ -133,14 +146,15 @@ class SampleTables(TaskTables):
             sites = {node: raw._replace(train=parts[share]) for node, share in shares.items()}
             return OwnData.checked(self._recipe(seed, raw.train), sites, placement, dealt=True)
         if self.has_classes:
-            check_classes({raw.train.origin: raw.summary})
+            raw.check_classes({raw.train.origin: raw.summary})
         whole, recipe = raw.encoded(), self._recipe(seed, raw.train)
         if recipe.trusted:
             recipe.trusted.encoded(whole.encoding)
+        _say(raw.remarks(whole.encoding))
         return DealtData(recipe, raw, whole, partition(whole.train, self.data, nodes, seed))
 
-    def _read(self, node: int, nodes: int, seed: int) -> RawData:
-        raw = self.read(node, nodes, seed)
+    def _read(self, node: int, nodes: int, seed: int, private: bool) -> RawData:
+        raw = self.read(node, nodes, seed, private)
         return raw._replace(test=raw.test.split(self.eval.samples)[1]) if self.eval.samples else raw
 
     def _recipe(self, seed: int, pooled: Samples | None) -> Recipe:
@@ -189,6 +203,8 @@ class OwnData:
     is_open: bool = False
     dealt: bool = False
     """A summary is of a site's whole data set, so equal ones count once."""
+    said: frozenset[str] = frozenset()
+    """The remarks on the data that were made before the start."""
 
     @classmethod
     def checked(
@@ -199,12 +215,14 @@ class OwnData:
         for site in sites.values():
             if not site.can_be_told:
                 raise InputError(
-                    f"{site.train.origin}: has too many columns or classes to tell the other nodes: "
-                    f"their names and moments may take {MAX_SUMMARY_BYTES:,} bytes"
+                    f"{site.train.origin}: has too many columns, categories or classes to tell the other "
+                    f"nodes: their names and moments may take {MAX_SUMMARY_BYTES:,} bytes"
                 )
-            site.encoded()
         has_classes = recipe.tables.has_classes
         largest = max(sites.values(), key=lambda site: len(site.train))
+        encoding = largest.agreement.encoding(summaries)
+        for site in sites.values():
+            site.agreement.apply(encoding, site.train, site.test)
         if placement.is_open or len(sites) < placement.size:  # so not all classes are known yet
             told = placement.size if has_classes and not placement.is_open else None
             return cls(recipe, sites, largest.encoded(summaries), told, placement.is_open, dealt)
@@ -212,10 +230,11 @@ class OwnData:
             raise InputError("data.path: no node has any samples to train on")
         example = largest.encoded(summaries)
         if has_classes:
-            check_classes(summaries)
+            largest.check_classes(summaries)
         if recipe.trusted:
             recipe.trusted.encoded(example.encoding)
-        return cls(recipe, sites, example, None)
+        said = _say(remark for site in sites.values() for remark in site.remarks(example.encoding))
+        return cls(recipe, sites, example, None, said=said)
 
     def check(self) -> "Module | None":
         return self.recipe.dry_run(self.example) if len(self.example.train) else None
@@ -229,26 +248,32 @@ class OwnData:
         heard = gather("data", told, _fits) if self.is_open else gather("data", told)
         named: dict[str, DataSummary] = {}
         for other, value in heard.items():
-            if not (self.dealt and any(value == known.model_dump() for known in named.values())):
-                named[f"node {other}"] = DataSummary.received(value, other)
+            summary = DataSummary.received(value, other)
+            if not (
+                self.dealt and any(summary.model_dump() == known.model_dump() for known in named.values())
+            ):
+                named[f"node {other}"] = summary
         try:
             if self.is_open and node not in heard:  # for the message, if that is why
-                Encoding.agreed(
-                    {"the network": next(iter(named.values())), site.train.origin: site.summary}, pixels=False
-                )
+                require_alike({"the network": next(iter(named.values())), site.train.origin: site.summary})
             data = site.encoded(named)
             if len(heard) == self.classes_of:
-                check_classes(named)
+                site.check_classes(named)
         except InputError as error:
             raise NodeError(str(error)) from None
+        _say(remark for remark in site.remarks(data.encoding) if remark not in self.said)
         return self.recipe.task(data, node)
+
+
+def _say(remarks: Iterable[str]) -> frozenset[str]:
+    for remark in (distinct := dict.fromkeys(remarks)):
+        logging.getLogger(__name__).warning(remark)
+    return frozenset(distinct)
 
 
 def _fits(first: Any, other: Any) -> bool:
     try:
-        Encoding.agreed(
-            {"first": DataSummary.received(first, 0), "other": DataSummary.received(other, 0)}, pixels=False
-        )
+        require_alike({"first": DataSummary.received(first, 0), "other": DataSummary.received(other, 0)})
     except (InputError, NodeError):
         return False
     return True

@@ -13,7 +13,7 @@ from decentralized.records.checkpoints import Checkpoints
 from decentralized.runner.experiment import Experiment
 from tests.runner.running import contents, hashes
 
-ROWS = "width,height,label\n" + "".join(f"{n},{n % 7},{['cat', 'dog'][n % 2]}\n" for n in range(40))
+ROWS = "width,height,label\n" + "".join(f"{n + 2},{n % 7},{['cat', 'dog'][n % 2]}\n" for n in range(40))
 
 
 @pytest.mark.parametrize("path", ["site{node}.csv", "site1.csv"], ids=["own", "dealt"])

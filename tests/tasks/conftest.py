@@ -19,11 +19,12 @@ def isolated(tmp_path, monkeypatch):
 def workload(tmp_path):
     """Prepares the tables of an experiment file that lies in `tmp_path`."""
 
-    def make(data=None, model=None, train=None, eval=None, *, nodes=1, seed=0, local=None):
+    def make(data=None, model=None, train=None, eval=None, *, nodes=1, seed=0, local=None, private=False):
         tables = SupervisedTables.parse(
             {"data": data or {}, "model": model or {}, "train": train or {}, "eval": eval or {}}
         )
-        return tables.anchored(tmp_path).prepare(Placement.of(local or range(nodes), nodes), seed)
+        placement = Placement.of(local or range(nodes), nodes)._replace(private=private)
+        return tables.anchored(tmp_path).prepare(placement, seed)
 
     return make
 

@@ -59,6 +59,8 @@ def test_local_files_are_checked_before_the_start(workload, sites, tmp_path):
         {"variance": [1.0]},
         {"count": -1},
         {"labels": 3},
+        {"missing": {"a": 99}},
+        {"categories": {"x": ["y"]}},
         {"columns": list("abx")},
     ],
 )
@@ -88,10 +90,10 @@ def labelled(tmp_path):
 
 
 def test_classes_that_teach_nothing_are_refused(workload, labelled):
-    labelled(one=[3, 3], train=["<=50K", ">50K"], test=["<=50K.", ">50K."])
+    labelled(one=[3, 3], train=["<=50K", ">50K"], test=["low", "high"])
     with pytest.raises(InputError, match=r"one\.csv: has only one class, '3'"):
         workload({"path": "one.csv"})
-    with pytest.raises(InputError, match=r"no test label \('<=50k\.', '>50k\.'\) is among"):
+    with pytest.raises(InputError, match=r"no test label \('high', 'low'\) is among"):
         workload({"path": "train.csv", "test": "test.csv"})
     assert workload({"path": "one.csv"}, train={"loss": "mse"}).whole.encoding.classes is None
 

@@ -1,4 +1,4 @@
-"""The models and manifests that a user names, and model files to and from canonical bytes."""
+"""The models and manifests that a user names, and model files as canonical bytes."""
 
 import math
 import pickle
@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any
 
 from rich.filesize import decimal
 
@@ -97,17 +97,6 @@ def is_linkable(path: Path) -> bool:
     return entries == in_order(entries)
 
 
-def write_model(store: Store, id: str, file: BinaryIO, *, for_torch: bool) -> None:
-    """Raises if the model is damaged, and then the file is not to be kept."""
-    if not for_torch:
-        file.writelines(store.reader(id).pieces())
-        return
-    import torch
-    from safetensors.torch import load
-
-    torch.save(load(bytes(store.read(id))), file)
-
-
 def _read_safetensors(path: Path) -> Iterator[Piece]:
     if not (entries := read_entries(path)):
         raise InputError(f"{path}: holds no tensors")
@@ -121,20 +110,27 @@ def _read_safetensors(path: Path) -> Iterator[Piece]:
                 yield file.read(min(BLOCK, entry.size - done))
 
 
-def _read_state_dict(path: Path) -> Iterator[Piece]:
+def load_torch_file(path: Path) -> Any:
+    """Tensors and plain values only, so that no code runs."""
     import torch
-
-    from decentralized.records.store.tensors import canonical
 
     try:
         with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
-            state = torch.load(file, map_location="cpu", weights_only=True)
+            return torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise InputError(
             f"{path}: holds more than tensors, and loading it could run code. Save model.state_dict()."
         ) from None
     except Exception:  # torch raises many kinds for a file that is cut short
         raise InputError(f"{path}: damaged, or not a state dict from torch.save") from None
+
+
+def _read_state_dict(path: Path) -> Iterator[Piece]:
+    import torch
+
+    from decentralized.records.store.tensors import canonical
+
+    state = load_torch_file(path)
     inner = [state.get(key) for key in _WRAPPERS] if isinstance(state, Mapping) else []
     state = next((found for found in inner if isinstance(found, Mapping)), state)
     if not isinstance(state, Mapping) or not state:

@@ -1,5 +1,6 @@
 """A data set laid out as folders: one for each class, perhaps under train/ and test/."""
 
+import logging
 from collections.abc import Collection
 from pathlib import Path
 
@@ -12,6 +13,10 @@ def split_folders(folder: Path) -> tuple[Path, Path | None]:
     train = splits.get("train") or splits.get("training")
     test = next((splits[name] for name in _TESTS if name in splits), None)
     if train and (test or ("train" in splits and subfolders(train))):  # a train may well be a class
+        if unread := [child.name for child in splits.values() if child not in (train, test)]:
+            logging.getLogger(__name__).warning(
+                f"{folder}: these folders are not read: {', '.join(unread):.200}"
+            )
         return train, test
     return folder, None
 

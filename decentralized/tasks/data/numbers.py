@@ -3,7 +3,9 @@
 import re
 from collections.abc import Iterable
 
-MISSING = {"", "?", "-", "na", "n/a", "nan", "null", "#n/a"}
+MISSING = {"", "?", "-", "na", "n/a", "<na>", "nan", "null"}
+ERROR = re.compile(r"#N/A|#[A-Z/0]+[!?]|Err:\d{3}")
+"""What a spreadsheet shows for a formula that failed."""
 
 _PLAIN = str.maketrans({"−": "-", "\xa0": " ", "\u202f": " ", "\u2009": " ", "’": "'"})
 _PLAIN |= {ord(sign) + 0xFEE0: sign for sign in "0123456789+-.,"}  # their full-width forms

@@ -2,8 +2,9 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -11,6 +12,10 @@ from decentralized.errors import InputError
 
 MAX_BYTES = 8 << 30
 """The most that one decoded array may take."""
+MAX_CLASSES = 10_000
+
+Unfit = Literal["id", "row number", "text"]
+"""Why a column is no input: its name says that it is an id, its values count rows, or most are unique."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +28,13 @@ class Samples:
     origin: str
     columns: tuple[str, ...] = ()
     users: np.ndarray | None = None
+    validation: "Samples | None" = None
+    """Those that the data set itself keeps apart from these and from its test samples."""
+    categories: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """In these columns of a table, `x` holds a position among them. In any column, NaN is a missing value."""
+    unfit: Mapping[str, Unfit] = field(default_factory=dict)
+    label: str | None = None
+    """The name of a table's column that `y` is from."""
 
     @classmethod
     def of(cls, x: np.ndarray, y: np.ndarray, origin: object, **details: Any) -> Self:
@@ -55,6 +67,8 @@ class Samples:
                 piece = array.take(self.rows[start : start + step], axis=0)
                 is_text = piece.dtype.kind in "OUS"
                 hasher.update(json.dumps(list(map(str, piece.flat))).encode() if is_text else piece.tobytes())
+        if self.categories:
+            hasher.update(json.dumps(self.categories).encode())
         return hasher.hexdigest()[:16]
 
     def split(self, count: int) -> tuple[Self, Self]:
@@ -66,6 +80,26 @@ class Samples:
 class Dataset(NamedTuple):
     train: Samples
     test: Samples | None = None
+
+
+def label_names(samples: Samples) -> tuple[list[str], np.ndarray]:
+    """The distinct labels as text, with 3.0 as "3", and each sample's position among them."""
+    if samples.y.ndim > 1:
+        raise InputError(f"{samples.origin}: a class is one label, not an array of {samples.y.shape[1:]}")
+    values, positions = np.unique(samples.y, return_inverse=True)
+    if values.dtype.kind == "f" and (fractional := values[values % 1 != 0]).size:
+        raise InputError(
+            f"{samples.origin}: the label {fractional[0]:g} is not a class. "
+            'Name the right column in data.label, or set train.loss = "mse" to predict a quantity.'
+        )
+    if len(values) > MAX_CLASSES:
+        raise InputError(f"{samples.origin}: has {len(values):,} classes; the limit is {MAX_CLASSES:,}")
+    if values.dtype.kind == "S":
+        try:
+            values = np.char.decode(values, "utf-8")
+        except UnicodeDecodeError as error:
+            raise InputError(f"{samples.origin}: the label {error.object!r:.40} is not UTF-8") from None
+    return [value if isinstance(value, str) else str(int(value)) for value in values.tolist()], positions
 
 
 def require_room(size: int, origin: object) -> None:

@@ -1,5 +1,6 @@
 """From the [data] table to training and test samples."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ from decentralized import usercode
 from decentralized.errors import InputError
 from decentralized.tasks.data.cifar import read_cifar
 from decentralized.tasks.data.digits import read_digits
+from decentralized.tasks.data.encoding import PIXEL_SCALE, Encoding
 from decentralized.tasks.data.function import call_function, takes_node
 from decentralized.tasks.data.images import read_images
 from decentralized.tasks.data.leaf import read_leaf
@@ -22,23 +24,34 @@ def is_per_node(settings: DataSettings) -> bool:
     return names_a_node(settings.path) or (usercode.is_reference(settings.name) and takes_node(settings))
 
 
-def load(settings: DataSettings, *, node: int, nodes: int, seed: int) -> tuple[Samples, Samples]:
-    """The test samples are those of `data.test`, or else the data set's own, or else held out."""
+def load(
+    settings: DataSettings, *, node: int, nodes: int, seed: int, encoding: Encoding | None = None
+) -> tuple[Samples, Samples]:
+    """The test samples are those of `data.test`, or else the data set's own, or else held out.
+
+    A table is read as `encoding` has it, if that is known already.
+    """
     settings = settings.for_node(node)
 
-    def read(path: str | None, key: str) -> Dataset:
+    def read(path: str | None, key: str, text: Collection[str] = ()) -> Dataset:
         if usercode.is_reference(settings.name):
             return call_function(settings, {"node": node, "nodes": nodes, "seed": seed, "path": path})
         if path is None:
             return read_digits() if settings.name == "digits" else read_mnist(settings.name, None)
         try:
-            return _read_files(settings, Path(path).expanduser(), key)
+            if not (file := Path(path).expanduser()).exists():
+                raise InputError(f"{key}: no such file or folder: {file}")
+            if settings.name == "csv":
+                return Dataset(
+                    read_table(file, settings, encoding if encoding and encoding.columns else None, text)
+                )
+            return _read_arrays(settings, file)
         except OSError as error:
             raise InputError(f"{key}: cannot read {error.filename or path}: {error.strerror}") from None
 
     train, test = read(settings.path, "data.path")
     if settings.test:
-        other = read(settings.test, "data.test")
+        other = read(settings.test, "data.test", train.categories)
         test = other.train if other.test is None else other.test
     if test is None:
         return train.split(int(len(train) * settings.test_fraction))
@@ -50,12 +63,15 @@ def load(settings: DataSettings, *, node: int, nodes: int, seed: int) -> tuple[S
     return train, test
 
 
-def _read_files(settings: DataSettings, path: Path, key: str) -> Dataset:
-    if not path.exists():
-        raise InputError(f"{key}: no such file or folder: {path}")
+def require_same_range(samples: Samples, encoding: Encoding) -> None:
+    if encoding.scale == PIXEL_SCALE and samples.x.dtype.kind == "f":
+        raise InputError(
+            f"{samples.origin}: holds {samples.x.dtype}, and the model takes whole numbers from 0 to 255"
+        )
+
+
+def _read_arrays(settings: DataSettings, path: Path) -> Dataset:
     match settings.name:
-        case "csv":
-            return Dataset(read_table(path, settings))
         case "npz":
             return read_npz(path)
         case "images":

@@ -1,144 +1,202 @@
-"""CSV and TSV: a row is a sample, one column is its label, and the others are numbers."""
+"""From a table to samples: a row is a sample, one column is its label, and the others are its inputs."""
 
+import logging
 import re
-import unicodedata
-from array import array
 from collections import Counter
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from decentralized.errors import InputError, suggest
-from decentralized.tasks.data.comments import unmarked
-from decentralized.tasks.data.numbers import MISSING, decimal_mark, is_number, parse_number
-from decentralized.tasks.data.samples import Samples, require_room
+from decentralized.tasks.data.columns import Column, unfit
+from decentralized.tasks.data.delimited import unmarked
+from decentralized.tasks.data.encoding import Encoding
+from decentralized.tasks.data.formats import read_grid
+from decentralized.tasks.data.grid import Grid
+from decentralized.tasks.data.labels import LABEL_NAMES, no_label, read_labels
+from decentralized.tasks.data.numbers import decimal_mark, is_number
+from decentralized.tasks.data.samples import Samples, Unfit
 from decentralized.tasks.data.settings import DataSettings
-from decentralized.tasks.data.sheet import Sheet, SheetRow
+from decentralized.tasks.data.sheet import Sheet
+from decentralized.tasks.data.spelling import fold
+from decentralized.tasks.data.totals import find_totals
 from decentralized.textfile import line_error
 
-MAX_LABEL = 200
-LABEL_NAMES = ("label", "class", "target")
-_LARGEST = float(np.finfo(np.float32).max)
-_TOTAL = re.compile(r"(?:(?:grand |sub-?)?totals?|sum) ?:?", re.IGNORECASE)
-_FORMULA_ERROR = re.compile(r"#[A-Z/0]+[!?]|Err:\d{3}")
+logger = logging.getLogger(__name__)
+
+_UNNAMED = re.compile(r"|#|unnamed: \d+(?:\.\d+)?")  # a row index or a margin
 
 
-def read_table(path: Path, settings: DataSettings) -> Samples:
-    named = [settings.label.casefold()] if settings.label and not is_number(settings.label) else LABEL_NAMES
-    sheet = Sheet(path, settings.header, named)
-    names = [fold(cell) for cell in sheet.header] or [str(n + 1) for n in range(sheet.width)]
-    label, inputs = _choose_columns(sheet, names, settings)
-    mark = settings.decimal or _find_mark(sheet, [*inputs, label])
+def read_table(
+    path: Path, settings: DataSettings, encoding: Encoding | None = None, text: Collection[str] = ()
+) -> Samples:
+    """With an `encoding`, just its columns are read, and as it has them. Columns in `text` are categories."""
+    table = _Table(path, settings, encoding, read_grid(path, settings.sheet))
+    at_label = table.label()
+    chosen = table.inputs(at_label)
+    label, inputs = table.column(at_label), [table.column(at) for at in chosen]
+    others = [table.column(at) for at in table.first_unread([at_label, *chosen])]
 
-    values, labels, lines = array("d"), [], []
-    row = None
-    for row in sheet.rows():
-        values.extend(_numbers(row, inputs, names, mark, path))
-        labels.append(row.cells[label])
-        lines.append(row.line)
-    if row:
-        _refuse_totals(sheet, row)
-    _refuse_comments(labels, lines, path)
-    x = np.frombuffer(values).reshape(len(lines), len(inputs))  # doubles, which hold a timestamp exactly
-    require_room(x.nbytes, path)
-    if settings.header is None and not sheet.header and _starts_with_a_name(labels):
+    keep = np.ones(len(label.cells), bool)
+    keep[find_totals(inputs, label, others)] = False
+    _say_left_out(label, ~keep, "totals or averages of other rows")
+    cells = label.cells.tolist()
+    absent = no_label(set(cells)) | {cell for cell in set(cells) if fold(cell) in table.missing}
+    unlabelled = keep & np.array([cell in absent for cell in cells], bool)
+    if unlabelled.any() and unlabelled.sum() == keep.sum():
+        raise label.error(0, "is the label, and has no value in any row. Name another in data.label.")
+    _say_left_out(label, unlabelled, f"no label in column {label.name!r}")
+    if not (keep := keep & ~unlabelled).all():
+        label, inputs = label.take(keep), [column.take(keep) for column in inputs]
+
+    cells, lines = label.cells.tolist(), label.lines.tolist()
+    if settings.header is None and not table.sheet.header and not encoding and _starts_with_a_name(cells):
         raise line_error(path, lines[0], "may be a header or a sample. Set data.header to true or false.")
-    y = read_labels(labels, lines, names[label], mark, path)
-    return Samples.of(x, y, path, columns=tuple(names[column] for column in inputs))
+    declared = (encoding.classes if encoding else settings.classes) or ()
+    y = read_labels(cells, lines, label.name, table.mark, path, declared)
+    return table.samples(dict(zip(chosen, inputs, strict=True)), y, label.name, text)
 
 
-def fold(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+def read_inputs(path: Path, settings: DataSettings, encoding: Encoding, grid: Grid | None = None) -> Samples:
+    """Every row, to predict from. No label is needed."""
+    table = _Table(path, settings, encoding, grid or read_grid(path, settings.sheet))
+    inputs = {at: table.column(at) for at in table.inputs(None)}
+    return table.samples(inputs, np.zeros(len(table.sheet.lines)), "", ())
 
 
-def _choose_columns(sheet: Sheet, names: list[str], settings: DataSettings) -> tuple[int, list[int]]:
-    """The label's column, and those of the inputs. A column with no name is a row index or a margin."""
-    columns = [column for column, name in enumerate(names) if name not in ("", "#", "unnamed: 0")]
-    if not sheet.header:
-        columns = sorted(set(columns) - _empty_columns(sheet))
-    for name, count in Counter(names[column] for column in columns).items():
-        if count > 1:
-            raise InputError(f"{sheet.path}: {count} columns are named {name!r}")
+class _Table:
+    """A sheet's columns, as the settings name them."""
 
-    def find(name: str, key: str) -> int:
+    def __init__(self, path: Path, settings: DataSettings, encoding: Encoding | None, grid: Grid) -> None:
+        self._path, self._settings, self._encoding = path, settings, encoding
+        known = [settings.label] if settings.label else LABEL_NAMES
+        known = [
+            fold(name) for name in (*known, *(encoding.columns if encoding else ())) if not is_number(name)
+        ]
+        self.sheet = sheet = Sheet(path, settings.header, set(known or LABEL_NAMES), grid)
+        self.missing = {fold(word) for word in settings.missing or ()}
+        self._names = [fold(cell) for cell in sheet.header] or [
+            str(n + 1) for n in range(sheet.cells.shape[1])
+        ]
+        named = [at for at, name in enumerate(self._names) if not _UNNAMED.fullmatch(name)]
+        if not sheet.header:
+            named = np.flatnonzero((sheet.cells != "").any(axis=0)).tolist()
+        for name, count in Counter(self._names[at] for at in named).items():
+            if count > 1:
+                raise InputError(f"{path}: {count} columns are named {name!r}")
+        ignored = self._find_all(settings.ignore, "data.ignore", optional=encoding is not None)
+        self._columns = [at for at in named if at not in ignored]
+        self.mark = settings.decimal or self._find_mark()
+
+    def label(self) -> int:
+        if self._settings.label:
+            return self._find(self._settings.label, "data.label")
+        likely = [at for at in self._columns if self._names[at] in LABEL_NAMES] or self._columns[-1:]
+        if not likely:
+            raise InputError(f"{self._path}: has no column to read")
+        if len(likely) > 1:
+            first, second, *_ = (self._names[at] for at in likely)
+            raise InputError(
+                f"{self._path}: the label may be {first!r} or {second!r}. Name it in data.label."
+            )
+        return likely[0]
+
+    def inputs(self, label: int | None) -> list[int]:
+        if self._encoding:
+            found = {name: at for at, name in enumerate(self._names) if at != label}
+            for name in (name for name in self._encoding.columns if name not in found):
+                if name in self._names:
+                    raise InputError(
+                        f"{self._path}: {name!r} is an input of the model. Name the label in data.label."
+                    )
+                has = ", ".join(self._names) if self.sheet.header else f"{len(self._names)}, and no header"
+                raise InputError(f"{self._path} lacks the model's input column {name!r}. It has: {has:.300}")
+            return [found[name] for name in self._encoding.columns]
+        if not (inputs := [at for at in self._columns if at != label]):
+            raise InputError(f"{self._path}: has no input column beside the label. Are its cells separated?")
+        return inputs
+
+    def first_unread(self, read: Collection[int]) -> list[int]:
+        return sorted(set(range(len(self._names))) - set(read))[:2]
+
+    def column(self, at: int) -> Column:
+        sheet = self.sheet
+        return Column.parse(
+            self._names[at], sheet.cells[:, at], sheet.lines, self._path, self.mark, self.missing
+        )
+
+    def samples(self, inputs: dict[int, Column], y: np.ndarray, label: str, text: Collection[str]) -> Samples:
+        settings, encoding, header = self._settings, self._encoding, self.sheet.header
+        if encoding:
+            categorical = {at for at, column in inputs.items() if column.name in encoding.categories}
+            numeric = inputs.keys() - categorical
+        else:
+            categorical = self._find_all(settings.categorical, "data.categorical")
+            categorical |= self._find_all(settings.categories, "data.categories")
+            numeric = self._find_all(settings.numeric, "data.numeric") | self._find_all(
+                settings.ranges, "data.ranges"
+            )
+        text = {*text, *map(fold, self.sheet.grid.categorical)}
+        x = np.empty((len(y), len(inputs)))  # doubles, which hold a timestamp exactly
+        categories: dict[str, tuple[str, ...]] = {}
+        reasons: dict[str, Unfit] = {}
+        for position, (at, column) in enumerate(inputs.items()):
+            name = column.name
+            column.refuse_errors()
+            if at in categorical or (at not in numeric and (name in text or column.holds_text())):
+                x[:, position], categories[name] = column.codes()
+            else:
+                x[:, position] = column.numbers()
+            if at not in categorical and at not in numeric:
+                title, leads = header[at] if header else "", not header and at == self._columns[0]
+                if reason := unfit(title, x[:, position], categories.get(name), leads=leads):
+                    reasons[name] = reason
+        names = tuple(column.name for column in inputs.values())
+        details = {"categories": categories, "unfit": reasons, "label": label}
+        return Samples(x, y, np.arange(len(y)), str(self._path), names, **details)  # type: ignore[arg-type]
+
+    def _find(self, name: str, key: str) -> int:
+        names = self._names
         if fold(name) in names:
             return names.index(fold(name))
         if unmarked(fold(name)) == names[0] != "":
             return 0
         if re.fullmatch(r"[0-9]{1,6}", name) and 1 <= int(name) <= len(names):
             return int(name) - 1
-        hint = suggest(name, names) if sheet.header else f"It has no header: count from 1 to {len(names)}."
-        raise InputError(f"{key}: {sheet.path} has no column {name!r}. {hint:.300}")
+        hint = (
+            suggest(name, names) if self.sheet.header else f"It has no header: count from 1 to {len(names)}."
+        )
+        raise InputError(f"{key}: {self._path} has no column {name!r}. {hint:.300}")
 
-    ignored = {find(name, "data.ignore") for name in settings.ignore or ()}
-    columns = [column for column in columns if column not in ignored]
-    likely = [column for column in columns if names[column] in LABEL_NAMES] or columns[-1:]
-    labels = [find(settings.label, "data.label")] if settings.label else likely
-    if len(labels) > 1:
-        first, second, *_ = (names[column] for column in labels)
-        raise InputError(f"{sheet.path}: the label may be {first!r} or {second!r}. Name it in data.label.")
-    inputs = [column for column in columns if column not in labels]
-    if not inputs:
-        raise InputError(f"{sheet.path}: has no input columns beside the label")
-    return labels[0], inputs
+    def _find_all(self, names: Collection[str] | None, key: str, *, optional: bool = False) -> set[int]:
+        found = set()
+        for name in names or ():
+            with suppress(*[InputError] * optional):
+                found.add(self._find(name, key))
+        return found
 
+    def _find_mark(self) -> str | None:
+        """A comma in a number, or semicolons between the cells, put the point in doubt."""
+        cells, assumed = self.sheet.cells, self.sheet.grid.decimal
 
-def _empty_columns(sheet: Sheet) -> set[int]:
-    empty = set(range(sheet.width))
-    for row in sheet.rows():
-        if not (empty := {column for column in empty if not row.cells[column]}):
-            break
-    return empty
+        def holding(mark: str) -> Sequence[str]:
+            where = np.strings.find(cells, mark) >= 0
+            where[:, sorted(set(range(cells.shape[1])) - set(self._columns))] = False
+            return [cell.strip("$€£¥₹% ") for cell in cells[where].tolist()]
 
-
-def _find_mark(sheet: Sheet, columns: list[int]) -> str | None:
-    """A comma in a number, or semicolons between the cells, put the point in doubt."""
-    if sheet.separator != ";" and not any("," in "".join(row.cells) for row in sheet.rows()):
-        return "."
-    return decimal_mark(row.cells[column] for row in sheet.rows() for column in columns)
+        commas = holding(",")
+        if assumed and not any(map(is_number, commas)):
+            return assumed
+        return decimal_mark([*commas, *holding(".")])
 
 
-def _numbers(row: SheetRow, inputs: list[int], names: list[str], mark: str | None, path: Path) -> list[float]:
-    cells = [row.cells[column] for column in inputs]
-    joined = "".join(cells)
-    if "_" not in joined and (mark == "." or "." not in joined):
-        if mark == ",":
-            cells = [cell.replace(",", ".") for cell in cells]
-        with suppress(ValueError):  # the quick way, for a row of plain numbers
-            values = list(map(float, cells))
-            if sum(map(abs, values)) <= _LARGEST:
-                return values
-    return [_number(row.cells[column], row.line, names[column], mark, path) for column in inputs]
-
-
-def _number(cell: str, line: int, name: str, mark: str | None, path: Path) -> float:
-    try:
-        value = parse_number(cell, mark)
-    except ValueError as error:
-        hint = "" if is_number(cell) else " If the column is no input, name it in data.label or data.ignore."
-        raise line_error(path, line, f"column {name!r} {error}.{hint}") from None
-    if abs(value) > _LARGEST:
-        raise line_error(path, line, f"column {name!r} holds {cell:.40}, which is too large")
-    return value
-
-
-def _refuse_totals(sheet: Sheet, last: SheetRow) -> None:
-    """Where other rows hold the same word, it is a value like any other."""
-    for column, cell in enumerate(last.cells):
-        if _TOTAL.fullmatch(cell) and sum(fold(row.cells[column]) == fold(cell) for row in sheet.rows()) == 1:
-            raise line_error(sheet.path, last.line, f"the row {cell!r} looks like totals. Delete it.")
-
-
-def _refuse_comments(labels: list[str], lines: list[int], path: Path) -> None:
-    """Beside `cat`, the labels `# cat` and `cat # a tabby` are hardly classes of their own."""
-    known = {fold(label) for label in set(labels)}
-    for label in dict.fromkeys(labels):
-        if (bare := unmarked(label)) and bare != label and fold(bare) in known:
-            cause = (
-                f"the label {label!r:.40} may be a class, or {bare!r:.40} with a comment. Remove the comment."
-            )
-            raise line_error(path, lines[labels.index(label)], cause)
+def _say_left_out(label: Column, rows: np.ndarray, cause: str) -> None:
+    if lines := label.lines[rows].tolist():
+        more = f" and {len(lines) - 5:,} more" if len(lines) > 5 else ""
+        where = f"line{'s' * (len(lines) > 1)} {', '.join(map(str, lines[:5]))}{more}"
+        logger.warning(f"{label.path}, {where}: left out: {cause}")
 
 
 def _starts_with_a_name(labels: list[str]) -> bool:
@@ -146,26 +204,3 @@ def _starts_with_a_name(labels: list[str]) -> bool:
     counts = Counter(labels)
     alone = [label for label, count in counts.items() if count == 1]
     return len(labels) >= 5 * len(counts) > 0 and alone == labels[:1] and not is_number(labels[0])
-
-
-def read_labels(cells: list[str], lines: list[int], name: str, mark: str | None, path: Path) -> np.ndarray:
-    """Whole numbers, other numbers, or text in lower case, whichever fits all of them."""
-    first_line = dict(zip(reversed(cells), reversed(lines), strict=True))
-    texts = sorted((cell for cell in first_line if not is_number(cell)), key=first_line.__getitem__)
-    numeric = len(texts) < len(first_line)
-    for cell in texts:  # NA may be a class among words, and "-" one beside "+"
-        if cell.lower() in (MISSING if numeric else MISSING - {"na", "-"}):
-            raise line_error(path, first_line[cell], f"the label, column {name!r}, has no value")
-        if _FORMULA_ERROR.fullmatch(cell):
-            raise line_error(path, first_line[cell], f"the label is {cell:.40}, a spreadsheet's error")
-        if len(cell) > MAX_LABEL:
-            raise line_error(path, first_line[cell], f"the label is longer than {MAX_LABEL} characters")
-    if numeric and len(texts) == 1 and cells.count(texts[0]) == 1:
-        cause = f"the label {texts[0]!r} is the only one that is no number. For a header, set data.header."
-        raise line_error(path, first_line[texts[0]], cause)
-    if texts:
-        folded = {cell: fold(cell) for cell in first_line}
-        return np.array([folded[cell] for cell in cells])
-    values = {cell: _number(cell, line, name, mark, path) for cell, line in first_line.items()}
-    y = np.array([values[cell] for cell in cells])
-    return y.astype(np.int64) if np.all((y % 1 == 0) & (np.abs(y) < 2**53)) else y

@@ -8,11 +8,11 @@ import numpy as np
 
 from decentralized.errors import InputError
 from decentralized.tasks.data.folders import files_under, is_hidden, split_folders, subfolders
-from decentralized.tasks.data.samples import Dataset, Samples
+from decentralized.tasks.data.formats import MAX_BYTES
+from decentralized.tasks.data.labels import read_labels
+from decentralized.tasks.data.samples import Dataset, Samples, label_names
 from decentralized.tasks.data.settings import names_a_node
-from decentralized.tasks.data.sheet import MAX_BYTES
-from decentralized.tasks.data.summary import label_names
-from decentralized.tasks.data.table import fold, read_labels
+from decentralized.tasks.data.spelling import fold
 from decentralized.tasks.text.entries import read_csv, read_jsonl
 from decentralized.tasks.text.settings import CorpusSettings
 from decentralized.textfile import line_error, read_text
@@ -61,7 +61,7 @@ def _table(path: Path, settings: CorpusSettings, labelled: bool) -> Samples:
         if not entry.text:
             raise line_error(path, entry.line, "has no text")
     cells, lines = [entry.label for entry in entries], [entry.line for entry in entries]
-    labels = read_labels(cells, lines, settings.label or "label", None, path)
+    labels = read_labels(cells, lines, settings.label or "label", None, path, settings.classes or ())
     samples = _samples([entry.text for entry in entries], labels, path)
     if not settings.classes:
         return samples

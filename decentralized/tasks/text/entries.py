@@ -13,8 +13,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from decentralized.errors import InputError, suggest
-from decentralized.tasks.data.sheet import MAX_BYTES, SAMPLE_ROWS, SheetRow
-from decentralized.tasks.data.table import LABEL_NAMES, fold
+from decentralized.tasks.data.delimited import SAMPLE_ROWS
+from decentralized.tasks.data.formats import MAX_BYTES
+from decentralized.tasks.data.labels import LABEL_NAMES
+from decentralized.tasks.data.sheet import SheetRow
+from decentralized.tasks.data.spelling import fold
 from decentralized.tasks.text.settings import CorpusSettings
 from decentralized.textfile import line_error, parse_json, read_text
 

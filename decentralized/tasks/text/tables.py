@@ -5,8 +5,11 @@ import importlib.util
 from pydantic import Field
 
 from decentralized.errors import InputError
+from decentralized.tasks.data.agreement import Agreement
+from decentralized.tasks.data.encoding import Encoding
 from decentralized.tasks.data.samples import Samples
-from decentralized.tasks.data.summary import DataSummary
+from decentralized.tasks.data.spelling import fold
+from decentralized.tasks.data.summary import order_classes
 from decentralized.tasks.task import Placement, Workload
 from decentralized.tasks.text import corpus
 from decentralized.tasks.text.settings import AdapterSettings, BaseSettings, CorpusSettings, TuneSettings
@@ -30,9 +33,17 @@ class TextTables(SampleTables):
             raise InputError("task: 'text' needs transformers and peft: pip install 'decentralized[text]'")
         return super().prepare(placement, seed)
 
-    def read(self, node: int, nodes: int, seed: int) -> RawData:
+    def read(self, node: int, nodes: int, seed: int, private: bool) -> RawData:
         train, test = corpus.load(self.data, node=node, labelled=self.has_classes)
-        return RawData(train, test, DataSummary.of(train, test, classes=True, moments=False))
+        classes = order_classes(set(map(fold, self.data.classes))) if self.data.classes else None
+        if not (classes or self.has_classes or self.data.partition in ("shards", "dirichlet")):
+            classes = ["0"]  # texts with no labels are all of one class
+        return RawData.of(train, test, Agreement(private, has_classes=True, classes=classes))
+
+    def read_for(self, encoding: Encoding) -> Samples:
+        data = self.data if self.has_classes else self.data.model_copy(update={"classes": None})
+        train, test = corpus.read(data.path or "", "--data", data, self.has_classes)
+        return train if test is None else test
 
     def read_trusted(self, path: str, seed: int) -> Samples:
         return corpus.read(path, "replay.path", self.data, self.has_classes).train

@@ -57,6 +57,29 @@ def test_an_npz_that_announces_terabytes_is_refused_unread(load, tmp_path):
         load(path="d.npz")
 
 
+def test_an_npz_that_declares_more_than_it_holds_is_refused(load, tmp_path):
+    with zipfile.ZipFile(tmp_path / "d.npz", "w") as archive:
+        for name in "xy":
+            with archive.open(f"{name}.npy", "w") as file:
+                header = {"descr": "<f8", "fortran_order": False, "shape": (10**9,)}
+                np.lib.format.write_array_header_1_0(file, header)
+                file.write(bytes(16))
+    with pytest.raises(InputError, match=r"x\.npy declares 8,000,000,000 bytes and holds 16,"):
+        load(path="d.npz")
+
+
+def test_validation_arrays_are_used_and_others_are_named(load, workload, tmp_path, caplog):
+    arrays = {"x": np.eye(9), "y": np.arange(9) % 2, "x_val": np.ones((3, 9)), "y_val": [0, 1, 1]}
+    np.savez(tmp_path / "d.npz", **arrays, weights=[1])
+    train, test = load(path="d.npz")
+    assert (len(train), test.y.tolist()) == (9, [0, 1, 1]) and "not read: weights" in caplog.text
+
+    np.savez(tmp_path / "d.npz", **arrays, x_test=np.ones((2, 9)), y_test=[0, 1])
+    task = workload({"path": "d.npz"}).task(0, None)
+    task.hold_out(0.5, 100)
+    assert (task.samples, len(task.held_out), task.test_samples) == (9, 3, 2)
+
+
 def test_an_image_folder(load, tmp_path):
     def save(name, *image):
         (tmp_path / "pets" / name).parent.mkdir(parents=True, exist_ok=True)

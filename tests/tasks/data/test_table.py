@@ -1,5 +1,6 @@
 import contextlib
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -34,6 +35,13 @@ SAVED = {
     "margins": "".join(f",{line},,\n" for line in CLEAN.splitlines()),
     "pandas index": ",length,width,kind\n0,1.5,1200,cat\n1,-0.25,7,dog\n2,3.125,8,cat",
     "joined files": CLEAN.replace("dog\n", "dog\nlength,width,kind\n"),
+    "single quotes": CLEAN.replace("cat", "'cat'"),
+    "fenced": f"```csv\n{CLEAN}```\n",
+    "currency": CLEAN.replace("1200", '"$1,200"').replace(",7,", ",$7,").replace(",8,", ",$8,"),
+    "totals": CLEAN + "4.375,1215,Sum\n",
+    "a row with no label": CLEAN + "9,9,?\n",
+    "arff": "% pets\n@RELATION p\n@attribute 'length' real\n@attribute width real\n@attribute kind {cat,dog}\n"
+    + CLEAN.replace("length,width,kind", "@data").replace("dog", "'dog'"),
     "no header": CLEAN.partition("\n")[2],
     "title and no header": "Pets of 2024\n" + CLEAN.partition("\n")[2],
     "label first": "Label,length,width\ncat,1.5,1200\ndog,−0.25,7\ncat,3125e-3,8\n",
@@ -59,19 +67,17 @@ def test_every_way_of_saving_gives_the_clean_result(read, way):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (CLEAN.replace(",7,", ",,"), "line 3: column 'width' has no value"),
         (CLEAN.replace(",7,", ",inf,"), "line 3: column 'width' holds 'inf'"),
         (CLEAN.replace(",7,", ",1e99,"), "line 3: .*too large"),
-        (CLEAN.replace("-0.25", "#N/A"), "line 3: column 'length' has no value"),
+        (CLEAN.replace("-0.25", "#N/A"), "line 3: column 'length' holds #N/A, a spreadsheet's error"),
         (CLEAN.replace("-0.25", "-0,25"), "line 3: has 4 cells"),
-        (CLEAN.replace(",dog", ""), "line 3: the label"),
+        (CLEAN.replace(",dog", ""), "line 3: has 2 cells"),
         (CLEAN.replace("dog", '"dog'), "line 3: a quote is not closed"),
         (CLEAN.replace("width", "Length"), "2 columns are named 'length'"),
         ("a;b\n1,234;x\n5;y\n", "line 2: .*1.234 or 1234. Set data.decimal"),
         ("0,1,2\n5,6,0\n7,8,1\n", "line 1: may be a header"),
         ("2023,2024,region\n" + "5,6,north\n7,8,south\n" * 8, "line 1: may be a header"),
-        ("NA,NA,cat\n5,6,dog\n", "line 1: column '1' has no value"),
-        ("1,2\n3,4,0\n5,6,1\n", "line 1: the label"),
+        ("1,2\n3,4,0\n5,6,1\n", "line 1: has 2 cells"),
         ("1,x,0\n3,4,0\n5,6,1\n", "line 1: column '2' holds 'x'"),
         ("class,a,target\n1,2,3\n", "may be 'class' or 'target'"),
         ("\n\n", "is empty"),
@@ -79,11 +85,24 @@ def test_every_way_of_saving_gives_the_clean_result(read, way):
         (CLEAN + "4,5,dog # a pug\n", "line 5: .*'dog' with a comment"),
         ("label,a,b\ncat,1,2\n#cat,3,4\n", "line 3: .*'cat' with a comment"),
         ("label,a,b\n#f00,1,2\n#0f0,3,4,5\n#00f,6,7\n", "line 3: has 4 cells"),
-        ("label,a,b\nred,1,2\n#0f0,3,\nred,6,7\n", "line 3: column 'b' has no value"),
+        ("label,a,b\nred,1,2\nred,3\n", "line 3: has 2 cells"),
+        ('a,b,label\n1,"two\nlines",x\n3,y,z,w\n', "line 4: has 4 cells"),
+        ("source,target\n#N/A,1\n1,2\n2,3\n", "line 2: column 'source' holds #N/A"),
+        ("colour,label\nred,0\n#REF!,1\nred,1\n", "line 3: column 'colour' holds #REF!"),
+        ("w,label\n" + "".join(f"{n} kg,{n % 2}\n" for n in range(30)), "line 2: column 'w' holds '0 kg'"),
+        (
+            "a,label\n" + "".join(f"{n}.5,0\n" for n in range(30)) + "unknown,1\n" * 9,
+            "line 32: .*data.missing",
+        ),
+        ("a,label\n1,\n2,\n", "has no value in any row"),
+        (CLEAN + "4,5,cat?\n", "line 5: the label 'cat\\?' may be a class, or 'cat'"),
+        (CLEAN + "4,5,*dog\n", "line 5: .*stray mark"),
+        ("a,label\n1,sea-cow\n2,sea-cow\n3,sea cow\n", "line 4: .*stray mark"),
+        ("a,label\n" + "1,cat\n" * 10 + "2,cat-\n", "line 12: .*stray mark"),
         (CLEAN.replace(",kind", ""), "line 1: has 2 names for 3 columns"),
         (CLEAN.replace("kind", ""), "line 1: has 2 names for 3 columns"),
-        (CLEAN + "4.375,1215,Sum\n", "line 5: .*looks like totals"),
-        (",a,label\n0,5,1\n1,6,0\nTotal,11,1\n\nSource: our survey\n", "line 4: .*looks like totals"),
+        (CLEAN + "9,999,Sum\n", "line 5: .*looks like totals"),
+        (",a,label\n0,5,1\n1,6,0\nTotal,99,7\n\nSource: our survey\n", "line 4: .*looks like totals"),
         (CLEAN.replace("cat", "#DIV/0!"), "line 2: the label is #DIV/0!"),
     ],
 )
@@ -94,7 +113,13 @@ def test_doubt_is_reported_with_its_line(read, content, message):
 
 @pytest.mark.parametrize(
     "labels",
-    [["#ff0000", "blue", "#00ff00"], ["#f00", "#0f0"], ["ward # 0", "ward # 1"], ["sum", "max", "sum"]],
+    [
+        ["#ff0000", "blue", "#00ff00"],
+        ["#f00", "#0f0"],
+        ["ward # 0", "ward # 1"],
+        ["sum", "max", "sum"],
+        ["a+", "a", "a-", "c#", "c++", "<=5", ">5", "1.5x", "15x"],
+    ],
 )
 @pytest.mark.parametrize("layout", ["{},{},{}\n", "{1},{2},{0}\n"])
 def test_labels_may_look_like_comments_or_totals(read, labels, layout):
@@ -128,3 +153,93 @@ def test_any_text_is_read_or_refused(read, pieces):
     with contextlib.suppress(InputError):
         samples = read("".join(pieces))
         assert samples.x.shape == (len(samples.y), len(samples.columns))
+
+
+def test_declared_classes_are_no_slips(read):
+    assert read("a,label\n1,A*\n2,A\n3,A\n", classes=["A*", "A"]).y.tolist() == ["a*", "a", "a"]
+
+
+def test_a_short_row_of_missing_values_is_no_title(read):
+    samples = read("NA,,cat\n5,6,dog\n7,8,cat\n")
+    np.testing.assert_equal(samples.x, [[np.nan, np.nan], [5, 6], [7, 8]])
+
+
+@pytest.mark.parametrize("header", ["", "buying,doors,verdict\n"])
+def test_a_table_of_nothing_but_text(read, header):
+    samples = read(header + "low,2,good\nhigh,5more,bad\nlow,5more,good\nhigh,two,bad\nlow,two,bad\n")
+    assert len(samples) == 5 and list(samples.categories.values()) == [("high", "low"), ("2", "5more", "two")]
+
+
+def test_missing_values_and_categories(read):
+    samples = read("a;b;label\n1,5;Red;0\n?;NA;1\n;red;0\nNone;blue;1\n-999,0;none;0\n", missing=-999)
+    np.testing.assert_equal(samples.x.T, [[1.5, *[np.nan] * 4], [2, np.nan, 2, 0, 1]])
+    assert samples.categories == {"b": ("blue", "none", "red")}
+    assert read("a,label\n12.5%,0\n50%,1\n").x.tolist() == [[0.125], [0.5]]
+    assert read("a,label\n3,0\n1,1\n", categorical="A").categories == {"a": ("1", "3")}
+
+
+RANDOM = np.random.default_rng(0)
+SHUFFLED, SPARSE = RANDOM.permutation(40), RANDOM.choice(10**6, 40, replace=False)
+
+
+@pytest.mark.parametrize(
+    ("title", "cells", "reason"),
+    [
+        ("n", range(1, 41), "row number"),
+        ("n", SHUFFLED, "row number"),
+        ("Row", SPARSE, "row number"),
+        (None, np.sort(SPARSE), "row number"),
+        ("PassengerId", SPARSE, "id"),
+        ("store_id", SHUFFLED % 3, "id"),
+        ("name", [f"Ann {n}th" for n in SPARSE], "text"),
+        ("ticket", [n if n % 4 else f"PC {n}" for n in SPARSE], "text"),
+        ("age", range(20, 60), None),
+        ("lipid", SPARSE, None),
+        (None, SPARSE, None),
+        ("index", SHUFFLED / 7, None),
+    ],
+)
+def test_ids_and_free_text_are_no_inputs(read, title, cells, reason):
+    text = f"{title},b,label\n" * bool(title) + "".join(f"{c},{n % 3},{n % 2}\n" for n, c in enumerate(cells))
+    assert list(read(text).unfit.values()) == [reason] * bool(reason)
+    assert not read(text, **{"categorical" if reason == "text" else "numeric": 1}).unfit
+
+
+BODY = np.column_stack([RANDOM.normal(50, 9, 30).round(1), RANDOM.integers(0, 99, 30), np.arange(30) % 2])
+
+
+def lines(rows, label=None):
+    return "".join(
+        f"{a:.2f},{b:.2f},{f'{c:g}' if label is None else label}\n" for a, b, c in np.atleast_2d(rows)
+    )
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        lines(BODY) + lines(BODY.sum(0)),
+        lines(BODY) + lines(BODY.mean(0)),
+        lines(BODY) + lines(BODY.sum(0), label=1),
+        lines(BODY) + lines(BODY.mean(0), label="Mittel"),
+        lines(BODY) + lines(BODY.sum(0), label=""),
+        lines(BODY) + lines(BODY.sum(0)) + lines(BODY.mean(0)) + lines(BODY.var(0), label="Varianz"),
+        lines(BODY) + lines(np.median(BODY, 0), label="Median"),
+        lines(BODY) + f"Gesamt,{BODY[:, 1].sum():g},15\n",
+        lines(BODY.sum(0)) + lines(BODY),
+        "".join(lines(part) + lines(part.sum(0), "Zwischen") for part in np.split(BODY, 2))
+        + lines(BODY.sum(0)),
+    ],
+    ids=range(10),
+)
+def test_totals_are_left_out_and_named_whatever_they_are_called(read, text, caplog):
+    samples = read("a,b,label\n" + text)
+    np.testing.assert_allclose(np.column_stack([samples.x, samples.y]), BODY)
+    assert "left out: totals" in caplog.text
+
+
+@pytest.mark.parametrize(("columns", "top"), [(1, 100), (2, 3), (2, 6), (4, 2), (40, 2)])
+def test_a_sample_that_happens_to_be_average_stays(read, columns, top):
+    for seed in range(10):
+        rows = np.random.default_rng(seed).integers(0, top, (25, columns))
+        text = "".join(",".join(map(str, row)) + f",{n % 2}\n" for n, row in enumerate(rows))
+        assert len(read(text, header=False)) == 25

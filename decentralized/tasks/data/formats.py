@@ -1,0 +1,144 @@
+"""The kinds of file that hold a table: delimited text and ARFF, compressed or not, Excel and Parquet."""
+
+import bz2
+import gzip
+import logging
+import lzma
+import re
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import zstandard
+
+from decentralized.errors import InputError, suggest
+from decentralized.tasks.data.delimited import read_delimited, split_lines
+from decentralized.tasks.data.folders import is_hidden
+from decentralized.tasks.data.grid import TEXT, Grid
+from decentralized.tasks.data.samples import require_room
+from decentralized.textfile import MIB, decode_text, line_error, read_text
+
+MAX_BYTES = 512 * MIB
+
+_TEXT = (
+    ".csv",
+    ".tsv",
+    ".tab",
+    ".psv",
+    ".txt",
+    ".data",
+    ".dat",
+    ".train",
+    ".test",
+    ".tra",
+    ".trn",
+    ".tes",
+    ".tst",
+)
+# calamine reads more formats, but only openpyxl tells an error cell from an empty one.
+_EXCEL = {".xlsx": "openpyxl", ".xlsm": "openpyxl", ".xls": "calamine", ".ods": "calamine"}
+_PARQUET = (".parquet", ".pq")
+_UNPACKERS: dict[str, Callable[[Path], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": zstandard.open,
+}
+SUFFIXES = (*_TEXT, ".arff", *_EXCEL, *_PARQUET, *_UNPACKERS, ".zip")
+
+_ATTRIBUTE = re.compile(r"""\s*@attribute\s+(?:'(.*?)'|"(.*?)"|([^\s{]+))\s*(\{)?""", re.IGNORECASE)
+
+
+def read_grid(path: Path, sheet: str | None = None) -> Grid:
+    """`sheet` chooses one of a workbook's."""
+    if path.suffix.lower() in _EXCEL:
+        return _read_excel(path, sheet)
+    if path.suffix.lower() in _PARQUET:
+        return _read_parquet(path)
+    text = _unpacked(path)
+    is_arff = re.match(r"(?:\s*+%.*+)*+\s*@relation\b", text, re.IGNORECASE)
+    return (_read_arff if is_arff else read_delimited)(text.split("\n"), path)
+
+
+@contextmanager
+def _reading(path: Path, kind: str) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of styles and other things that are not read
+            yield
+    except (InputError, ImportError):
+        raise
+    except Exception as error:  # each library has its own for a damaged file
+        raise InputError(f"{path}: cannot be read as {kind} ({error!s:.200})") from None
+
+
+def _unpacked(path: Path) -> str:
+    suffix = path.suffix.lower()
+    if suffix not in (*_UNPACKERS, ".zip"):
+        return read_text(path, max_bytes=MAX_BYTES)
+    with _reading(path, f"a {suffix} file"), _UNPACKERS.get(suffix, _only_member)(path) as file:
+        content = bytearray()
+        while len(content) <= MAX_BYTES and (piece := file.read(MIB)):
+            content += piece
+    if len(content) > MAX_BYTES:
+        raise InputError(f"{path}: unpacks to more than the limit of {MAX_BYTES // MIB} MiB")
+    if content[257:262] == b"ustar" or content.startswith((b"PK\x03\x04", b"PAR1")):
+        raise InputError(f"{path}: holds an archive or a binary file, not text. Unpack it first.")
+    return decode_text(bytes(content), path)
+
+
+def _only_member(path: Path) -> Any:
+    with zipfile.ZipFile(path) as archive:
+        files = [name for name in archive.namelist() if not name.endswith("/")]
+        names = [name for name in files if not any(map(is_hidden, name.split("/")))]
+        if len(names) != 1:
+            raise InputError(f"{path}: holds {len(names)} files, not one table. Unpack it first.")
+        return archive.open(names[0])
+
+
+def _read_excel(path: Path, sheet: str | None) -> Grid:
+    import pandas as pd
+
+    if zipfile.is_zipfile(path):
+        with _reading(path, "a workbook"), zipfile.ZipFile(path) as archive:
+            require_room(sum(member.file_size for member in archive.infolist()), path)
+    with _reading(path, "a workbook"), pd.ExcelFile(path, _EXCEL[path.suffix.lower()]) as book:
+        names = [str(name) for name in book.sheet_names]
+        chosen = [name for name in names if sheet is None or name.casefold() == sheet.casefold()]
+        if not chosen:
+            raise InputError(f"data.sheet: {path} has no sheet {sheet!r}. {suggest(sheet or '', names):.300}")
+        frames = {name: book.parse(name, header=None, dtype=object, na_filter=False) for name in chosen}
+    first, *others = sorted(frames, key=lambda name: -frames[name].size)
+    if others := [name for name in others if frames[name].size]:
+        logging.getLogger(__name__).warning(
+            f"{path}: only the largest sheet is read, {first!r}, "
+            f"and not {', '.join(map(repr, others)):.200}. To choose one, set data.sheet."
+        )
+    return Grid.of(frames[first], named=False, absent="#ERROR!")  # pandas does not tell which error
+
+
+def _read_parquet(path: Path) -> Grid:
+    from pyarrow import parquet
+
+    with _reading(path, "Parquet"), parquet.ParquetFile(path, pre_buffer=False) as file:
+        require_room(file.metadata.num_rows * file.metadata.num_columns * TEXT.itemsize, path)
+        frame = file.read(use_threads=False).to_pandas(use_threads=False)  # the launcher forks later
+        return Grid.of(frame.reset_index(drop=not any(frame.index.names)), named=True)
+
+
+def _read_arff(lines: list[str], path: Path) -> Grid:
+    start = next((at + 1 for at, line in enumerate(lines) if line.strip().lower().startswith("@data")), 0)
+    attributes = [found for line in lines[:start] if (found := _ATTRIBUTE.match(line))]
+    if not attributes:
+        raise InputError(f"{path}: an ARFF file needs @attribute lines, and then @data")
+    rows = ["" if at < start or line.lstrip().startswith("%") else line for at, line in enumerate(lines)]
+    if sparse := next((at + 1 for at, row in enumerate(rows) if row.lstrip().startswith("{")), None):
+        raise line_error(path, sparse, "is in the sparse form of ARFF. Save the file with every value.")
+    first = next((row for row in rows if row.strip()), "")
+    quote = "'" if any("'" in row for row in rows) else '"'
+    grid = split_lines(rows, "," if "," in first else " ", path, quotechar=quote, escapechar="\\")
+    names = [found[1] or found[2] or found[3] or "" for found in attributes]
+    nominal = frozenset(name for name, found in zip(names, attributes, strict=True) if found[4])
+    return grid._replace(header=names, decimal=".", categorical=nominal)
