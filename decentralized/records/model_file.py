@@ -45,7 +45,7 @@ def write_model(pieces: Iterable[Piece], description: Description | None, path: 
         else:
             import torch
 
-            state: Any = OrderedDict(tensors_of(pieces))
+            state: Any = OrderedDict(sorted(tensors_of(pieces).items()))
             state._metadata = {_KEY: metadata}
             torch.save(state, file)
 

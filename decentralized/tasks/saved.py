@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from decentralized.errors import InputError
 from decentralized.records import model_file
+from decentralized.records.earlier import has_content
 from decentralized.records.folder import RunFolder
 from decentralized.records.store.blobs import PREFIX
 from decentralized.records.store.files import find_model, open_store, read_model
@@ -36,7 +37,8 @@ class SavedModel:
         name, experiment = str(path), None
         if path.is_dir():
             pieces, description, whose = model_file.run_model(run := RunFolder(path), node, average)
-            name, experiment = f"{path} ({whose})", read_toml(run.experiment)
+            name = f"{path} ({whose})"
+            experiment = read_toml(run.experiment) if has_content(run.experiment) else None
         elif node is not None or average:
             raise InputError(f"{path}: --node and --average choose from a run folder, and this is none")
         elif store and name.startswith(PREFIX) and not path.exists():
@@ -119,15 +121,12 @@ def _tables(
         own_code = None if model.get("name", "mlp") in MODELS else str(model.pop("name"))
         usual = "cross-entropy" if encoding.classes else "mse"
         return {"data": data, "model": model, "train": {"loss": loss if loss in LOSSES else usual}}, own_code
+
+    def only(table: str, *keys: str) -> dict[str, Any]:
+        return {key: value for key, value in experiment.get(table, {}).items() if key in keys}
+
     tables = {name: experiment[name] for name in _TABLES if name in experiment}
-    tables["train"] = {"loss": tables["train"]["loss"]}  # on the CPU, and with no optimizer of its own
-    tables["eval"] = {key: value for key, value in tables["eval"].items() if key == "metric"}
-    if tables.get("task") == "text":
-        tables["data"] = {
-            key: tables["data"][key]
-            for key in ("text", "label", "separator", "classes")
-            if key in tables["data"]
-        }
-    else:
-        tables["data"] = data
+    tables["train"], tables["eval"] = only("train", "loss"), only("eval", "metric")  # so it runs on the CPU
+    is_text = tables.get("task") == "text"
+    tables["data"] = only("data", "text", "label", "separator", "classes") if is_text else data
     return tables, None

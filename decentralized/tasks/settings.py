@@ -105,7 +105,7 @@ class TrainSettings(TaskSettings):
             if key.lower() in own or key.lower() in (self.model_extra or {}):
                 raise InputError(f"train.options.{key}: give it once, as train.{key}")
         if self.lr is None and self.optimizer == "sgd":  # torch's own default, 0.001, hardly learns
-            object.__setattr__(self, "lr", 0.1)
+            object.__setattr__(self, "lr", 0.01 if self.loss == "mse" else 0.1)  # whose gradient has no bound
         return self
 
     def optimizer_arguments(self) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from decentralized.errors import InputError
-from decentralized.tasks.data.grid import Grid, empty_cells, trimmed
+from decentralized.tasks.data.grid import Grid, empty_cells, trim
 from decentralized.tasks.data.numbers import is_number
 from decentralized.textfile import line_error
 
@@ -22,7 +22,7 @@ MARK = re.compile(r'\s*"?(?:#(?![,;\t|"]|$|N/A|[A-Z/0]+[!?])|//|%)[#/%]*(\s)?')
 _SEPARATORS = "\t;|, "  # of two that fit equally well, the earlier is taken
 _REMARK = re.compile(r"\s#\s")
 _NO_ROW = re.compile(r'"?sep=.\W*$|```\w*$')  # Excel's hint, and Markdown's fence
-_CHUNK = 1 << 20  # cells that exist as Python's strings at a time
+_CHUNK = 1 << 17  # cells that exist as Python's strings at a time
 _OPEN_QUOTE = "a quote is not closed, and takes in the rows below"
 
 
@@ -70,7 +70,7 @@ def split_lines(lines: list[str], separator: str, path: Path, **dialect: str) ->
     for row in np.flatnonzero(np.diff(starts, append=len(lines)) > 1):
         if any(_holds_a_row(cell, separator, widths[row]) for cell in cells[row]):
             raise line_error(path, starts[row] + 1, _OPEN_QUOTE)
-    cells = trimmed(cells)
+    trim(cells)
     if b"'" in content:
         inside = np.strings.startswith(cells, "'") & np.strings.endswith(cells, "'")
         cells[inside] = [cell[1:-1].strip() for cell in cells[inside].tolist()]

@@ -35,10 +35,11 @@ class Grid(NamedTuple):
         cells = empty_cells(*frame.shape, "the table")
         for at, (_, column) in enumerate(frame.items()):
             cells[:, at] = np.where(column.isna(), absent, column.astype(str).to_numpy(object))
+        trim(cells)
         names = [str(name) for name in frame.columns] if named else None
         categorical = frozenset(str(name) for name, kind in frame.dtypes.items() if kind == "category")
         lines, widths = np.arange(1, len(cells) + 1), np.full(len(cells), frame.shape[1])
-        return cls(trimmed(cells), lines, widths, names, ".", categorical)
+        return cls(cells, lines, widths, names, ".", categorical)
 
 
 def empty_cells(rows: int, columns: int, origin: object) -> np.ndarray:
@@ -48,6 +49,7 @@ def empty_cells(rows: int, columns: int, origin: object) -> np.ndarray:
     return np.empty((rows, columns), TEXT)
 
 
-def trimmed(cells: np.ndarray) -> np.ndarray:
-    """Without the blanks around each cell, those that do not show included."""
-    return np.strings.strip(cells, " \t\n\xa0\u200b\u202f\u3000\ufeff")
+def trim(cells: np.ndarray) -> None:
+    """Remove the blanks around each cell, those that do not show included."""
+    for part in np.array_split(cells, 1 + cells.size // 100_000):  # so that no copy of all is made
+        part[:] = np.strings.strip(part, " \t\n\xa0\u200b\u202f\u3000\ufeff")

@@ -49,7 +49,9 @@ class Sheet:
         for row in rows[(grid.widths[rows] < width) | filled[rows, width:].any(axis=1)][:1]:
             cause = f"has {grid.widths[row]} cells, and the table {width} columns"
             raise line_error(path, grid.lines[row], cause)
-        self.cells, self.lines = grid.cells[rows, :width].reshape(len(rows), width), grid.lines[rows]
+        is_block = rows.size and rows[-1] - rows[0] < rows.size  # then a view saves a copy
+        self.cells = grid.cells[slice(rows[0], rows[-1] + 1) if is_block else rows, :width]
+        self.cells, self.lines = self.cells.reshape(len(rows), width), grid.lines[rows]
 
     def rows(self) -> Iterator[SheetRow]:
         return map(SheetRow, self.lines.tolist(), self.cells.tolist())

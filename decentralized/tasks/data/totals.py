@@ -30,7 +30,7 @@ def find_totals(inputs: Sequence[Column], label: Column, others: Sequence[Column
         while (row := table.next_subtotal(found[-1] + 1 if found else 0)) is not None:
             found.append(row)
         for row in range(max(count - _FOOTER, 0), count):
-            above = np.setdiff1d(np.arange(row), found)
+            above = np.delete(np.arange(row), [each for each in found if each < row])
             follows = row - 1 in found and row > 1 and table.stands_out(row)
             if row not in found and (follows or table.sums_up(row, above)):
                 found.append(row)

@@ -40,7 +40,8 @@ SAVED = {
     "currency": CLEAN.replace("1200", '"$1,200"').replace(",7,", ",$7,").replace(",8,", ",$8,"),
     "totals": CLEAN + "4.375,1215,Sum\n",
     "a row with no label": CLEAN + "9,9,?\n",
-    "arff": "% pets\n@RELATION p\n@attribute 'length' real\n@attribute width real\n@attribute kind {cat,dog}\n"
+    "arff": "% pets\n@RELATION p\n@attribute 'length' real\n"
+    + "@attribute width real\n@attribute kind {cat,dog}\n"
     + CLEAN.replace("length,width,kind", "@data").replace("dog", "'dog'"),
     "no header": CLEAN.partition("\n")[2],
     "title and no header": "Pets of 2024\n" + CLEAN.partition("\n")[2],
