@@ -64,6 +64,7 @@ class GossipCallback(TrainerCallback):
             self._file = None
             try:
                 self._member.peer.close()
+                file.save_common()
             finally:
                 file.close()
                 self._claims.release()

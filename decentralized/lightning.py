@@ -31,6 +31,7 @@ class GossipCallback(Callback):
         self._options, self._claims = {"local_steps": local_steps, **options}, Claims()
         self._member: Member | None = None
         self._saved: dict[str, Any] | None = None  # from the checkpoint, until the node has joined
+        self._last: dict[str, Any] | None = None  # from before the nodes' last exchange
         self._placed: dict[Callback, bool] = {}  # whether the script has chosen a saver's folder
         self._loaders: object = None  # the last whose order was made the node's own
         self._logged = 0  # the round
@@ -50,7 +51,7 @@ class GossipCallback(Callback):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: Any) -> None:
         if "optimizer_states" in checkpoint:  # without them it holds only weights, and cannot be resumed
-            checkpoint[KEY] = self.peer.state_dict() if self.peer else self._saved
+            checkpoint[KEY] = self._last or (self.peer.state_dict() if self.peer else self._saved)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:
@@ -84,8 +85,16 @@ class GossipCallback(Callback):
             self._member.log(trainer.callback_metrics)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """The last step's checkpoints get the common weights. A resume still takes the node's own."""
         self._log_training(trainer)
+        paths = _written_last(trainer)
+        self._last = self.peer.state_dict() if self.peer and paths else None
         self._leave(None)
+        try:
+            for path, weights_only in paths.items():
+                trainer.save_checkpoint(path, weights_only)
+        finally:
+            self._last = None
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._saved is not None:  # it had no steps left, but was written before the nodes' last exchange
@@ -147,3 +156,14 @@ class GossipCallback(Callback):
 def _savers(trainer: Trainer) -> list[Any]:
     """Not by their class, since `pytorch_lightning` has classes of its own."""
     return [saver for saver in trainer.checkpoint_callbacks if hasattr(saver, "dirpath")]
+
+
+def _written_last(trainer: Trainer) -> dict[str, bool]:
+    """The files of the last step, each with whether it has only weights. One that won by its score stays."""
+    return {
+        path: saver.save_weights_only
+        for saver in _savers(trainer)
+        if getattr(saver, "_last_global_step_saved", None) == trainer.global_step
+        for path in (saver.last_model_path, not saver.monitor and saver.best_model_path)
+        if path and not Path(path).is_symlink()
+    }

@@ -133,7 +133,10 @@ def join(
     optimizers = Optimizers(layout.model, given, outside) if given else None
     node = _connected.pop(connection, None) if connection else launched.node
     if (node and node.peer) or (connection and not node):
-        raise InputError("a launched script can join only once")
+        raise InputError(
+            "a launched script can join only once, and so fit or train only once. Put all stages into that "
+            "one: layers may be unfrozen and optimizers replaced meanwhile. Or launch one for each stage."
+        )
     if connection and (misplaced := ["network"] * bool(network) + flags.given()):
         raise InputError(f"join: with a connection, network and the flags go to connect: {misplaced[0]} too")
     if node and len(layout.ranks) > 1:

@@ -17,8 +17,19 @@ class StateFile:
 
     def __init__(self, trainer: Any, peer: Peer) -> None:
         self.trainer, self._peer, self._save_theirs = trainer, peer, trainer._save_checkpoint
+        self._latest: tuple[int, Path] | None = None  # the step and the folder of the last checkpoint
         self._last: Path | None = None  # written when the Trainer was about to stop
         trainer._save_checkpoint = self._save
+
+    def save_common(self) -> None:
+        """Into the last step's checkpoint, unless its score counts. A resume still takes the node's own."""
+        trainer = self.trainer
+        if (
+            self._latest
+            and self._latest[0] == trainer.state.global_step
+            and not trainer.args.load_best_model_at_end
+        ):
+            trainer.save_model(str(self._latest[1]), _internal_call=True)
 
     def close(self) -> None:
         """One more step may follow a just-in-time checkpoint, and its round has cost privacy too."""
@@ -31,8 +42,10 @@ class StateFile:
     def _save(self, model: Any, trial: Any) -> None:
         """Ours is first, so it is there before the checkpoint counts as whole and older ones are removed."""
         trainer = self.trainer
+        step = trainer.state.global_step
+        path = Path(trainer._get_output_dir(trial), f"checkpoint-{step}", STATE_FILE)
+        self._latest = step, path.parent
         if own := self._peer.state_dict():  # all ranks ask, and only the first gets any
-            path = Path(trainer._get_output_dir(trial), f"checkpoint-{trainer.state.global_step}", STATE_FILE)
             path.parent.mkdir(parents=True, exist_ok=True)
             write_state(path, own)
             self._last = path if trainer.control.should_training_stop else None

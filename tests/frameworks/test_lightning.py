@@ -98,8 +98,21 @@ def test_nodes_end_with_one_model_and_resume_to_its_bits(kind):
     whole = decentralized.simulate(script, 2)
     assert whole[0] == whole[1] and whole[0][0] == 2 and whole[0][1] != fit(kind).bits()
     assert torch.load("saved1/epoch=0.ckpt", weights_only=True)["decentralized"]["round"] == 1
+    assert Net.load_from_checkpoint("saved1/epoch=1.ckpt").bits() == whole[0][1]
     assert decentralized.simulate(lambda: script("0"), 2) == whole
     assert decentralized.simulate(lambda: script("1"), 2) == whole  # with no step left
+
+
+def test_a_finished_run_goes_on_from_its_last_checkpoint_as_if_it_had_not_ended():
+    def script(folder, epochs, resume=None):
+        saver = ModelCheckpoint(f"{folder}{decentralized.rank()}", save_last=True)
+        last = resume and f"{resume}{decentralized.rank()}/last.ckpt"
+        return fit(Net, GossipCallback(3), saver, max_epochs=epochs, resume=last).bits()
+
+    short = decentralized.simulate(lambda: script("short", 1), 2)
+    assert Net.load_from_checkpoint("short1/last.ckpt").bits() == short[0]
+    whole = decentralized.simulate(lambda: script("whole", 2), 2)
+    assert decentralized.simulate(lambda: script("longer", 2, "short"), 2) == whole
 
 
 def test_layers_that_a_finetuning_callback_unfreezes_are_shared():

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import decentralized
 from decentralized.errors import InputError
@@ -79,6 +80,16 @@ def test_a_resume_into_other_folders_gives_the_bits_of_an_unbroken_run():
 
     whole = decentralized.simulate(lambda: script("whole"), 2)
     assert decentralized.simulate(lambda: script("resumed", "whole"), 2) == whole == [whole[0]] * 2
+
+
+def test_the_last_checkpoint_holds_the_common_model():
+    def script():
+        folder = f"out{decentralized.rank()}"
+        trainer_for(model := Net(), folder, GossipCallback(3), save_strategy="steps").train()
+        return load_file(f"{folder}/checkpoint-8/model.safetensors")["weight"].tolist(), model.weight.tolist()
+
+    first, second = decentralized.simulate(script, 2)
+    assert first[0] == first[1] == second[0]
 
 
 @pytest.mark.parametrize("fault", ["missing", "damaged"])
