@@ -79,16 +79,18 @@ class FlatModel:
         self._n_trainable = len(trainable)
         names = sorted(buffers) if by_name else list(buffers)
         self._first_buffers = {name: Layer.of(name, buffers[name]) for name in names}
-        self._buffers = Flat(
-            ((name, buffers[name]) for name in names if _averages(buffers[name])), alias=False
-        )
+        self._first_averaged = [name for name in names if _averages(buffers[name])]
+        self.buffer_layers = [self._first_buffers[name] for name in self._first_averaged]
+        self.gained: list[Layer] = []  # float buffers that have come since, and are not averaged yet
+        self._buffers = Flat(((name, buffers[name]) for name in self._first_averaged), alias=False)
         self._buffers.read()
         self._remember(parameters, buffers)
+        self._first_owners = self._owners
 
     @property
     def buffers(self) -> Flat:
         """Looked up anew each time, because a module may replace a buffer rather than update it."""
-        self._buffers.tensors = [self._as_at_first(segment.name) for segment in self._buffers.segments]
+        self._buffers.tensors = list(map(self._buffer_for, self.buffer_layers, self._buffers.tensors))
         return self._buffers
 
     @property
@@ -105,18 +107,15 @@ class FlatModel:
 
     def tensors(self) -> dict[Layer, Tensor]:
         """Those of all groups but the base."""
-        averaged = zip((segment.name for segment in self.buffers.segments), self.buffers.tensors, strict=True)
-        others = {
-            Layer.of(name, tensor): tensor
-            for name, tensor in (self.frozen | dict(averaged) | self.loose).items()
-        }
-        return dict(zip(self.layers, self.weights.tensors, strict=True)) | others
+        others = {Layer.of(name, tensor): tensor for name, tensor in (self.frozen | self.loose).items()}
+        tensors = [*self.weights.tensors, *self.buffers.tensors]
+        return dict(zip([*self.layers, *self.buffer_layers], tensors, strict=True)) | others
 
     def as_joined(self) -> dict[str, Tensor]:
         """The tensors that a node starts with, whatever the model has gained or changed since."""
-        parameters, averaged = list(self._first.items()), [segment.name for segment in self._buffers.segments]
-        buffers = {name: self._as_at_first(name) for name in (*averaged, *self._first_buffers)}
-        first = {name: buffers[name] for name in averaged}
+        parameters = list(self._first.items())
+        buffers = {name: self._buffer_for(layer) for name, layer in self._first_buffers.items()}
+        first = {name: buffers[name] for name in self._first_averaged}
         return dict(parameters[: self._n_trainable]) | first | dict(parameters) | buffers
 
     @property
@@ -148,14 +147,15 @@ class FlatModel:
         }
         if not found:
             self._remember(parameters, buffers)
+        self._note_gained(buffers)
         return found
 
     def is_replaced(self, layer: Layer) -> bool:
         """Of one of the `news`: whether it takes the place of a tensor that this node has shared."""
         return layer in self.layers and layer not in self._awaited
 
-    def lay_out(self, layers: Sequence[Layer]) -> None:
-        """Make these the `weights`. A blank stands in for one that the model lacks, and later hands over."""
+    def lay_out(self, layers: Sequence[Layer], buffer_layers: Sequence[Layer]) -> None:
+        """Make these the `weights` and `buffers`. A blank stands in for one that the model has yet to get."""
         parameters, buffers, are_tied = self._survey()
         held = dict(zip(self.layers, self.weights.tensors, strict=True))
         taken = {id(held[layer]) for layer in layers if layer in held}
@@ -170,6 +170,13 @@ class FlatModel:
         first = {name: Layer.of(name, tensor) for name, tensor in self._first.items()}
         self._first |= {name: own[layer] for name, layer in first.items() if layer in own and layer in layers}
         self._remember(parameters, buffers)
+        held = dict(zip(self.buffer_layers, self.buffers.tensors, strict=True))
+        named = [(layer.name, self._buffer_for(layer, held.get(layer))) for layer in buffer_layers]
+        self.buffer_layers = list(buffer_layers)
+        self._awaited |= {Layer.of(name, t) for name, t in named if t is not self._buffer(name)} - held.keys()
+        self._buffers.hold(named, alias=False)
+        self._buffers.read()
+        self._note_gained(buffers)
 
     def _survey(self) -> tuple[dict[str, Tensor], dict[str, Tensor], bool]:
         """The parameters and the buffers that may travel, and whether any tensors share memory."""
@@ -197,15 +204,32 @@ class FlatModel:
         self._frozen_ids = set(map(id, parameters.values())) - set(map(id, self.weights.tensors))
         places = {name: name.rpartition(".") for name in buffers}
         self._owners = {name: (self._model.get_submodule(at), key) for name, (at, _, key) in places.items()}
+        for layer, blank in zip(self.buffer_layers, self._buffers.tensors, strict=True):
+            if layer in self._awaited and (own := self._buffer_for(layer, blank)) is not blank:
+                own.copy_(blank)
+                self._awaited.remove(layer)
+
+    def _note_gained(self, buffers: Mapping[str, Tensor]) -> None:
+        """One that has only changed its shape, as an observer's does, may do so again and stays loose."""
+        first = {name: owner for name, (owner, _) in self._first_owners.items()}
+        new = [
+            name
+            for name in buffers
+            if self._model.get_submodule(name.rpartition(".")[0]) is not first.get(name)
+        ]
+        layers = (Layer.of(name, buffers[name]) for name in sorted(new) if _averages(buffers[name]))
+        self.gained = [layer for layer in layers if layer not in self.buffer_layers]
 
     def _buffer(self, name: str) -> Tensor | None:
         owner, key = self._owners.get(name, (self._model, ""))
         return owner._buffers.get(key)
 
-    def _as_at_first(self, name: str) -> Tensor:
-        """A blank stands in for a buffer that has gone or changed its shape, as an observer's does."""
-        tensor, layer = self._buffer(name), self._first_buffers[name]
-        return tensor if tensor is not None and tensor.shape == layer.shape else layer.blank()
+    def _buffer_for(self, layer: Layer, last: Tensor | None = None) -> Tensor:
+        """If the model's has gone or changed its shape, the `last` one or a blank stands in."""
+        for tensor in self._buffer(layer.name), last:
+            if tensor is not None and tensor.shape == layer.shape:
+                return tensor
+        return layer.blank()
 
 
 def _named(model: nn.Module) -> list[tuple[str, Tensor]]:

@@ -1,5 +1,7 @@
 """Float buffers on their way, such as BatchNorm's statistics. One that has not changed stays at home."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import compress
 from typing import Any
 
@@ -49,8 +51,18 @@ class CommonBuffers:
         self._model, self._flat = model, model.buffers
         self.vector = model.buffers.read().clone()
         self.sent: dict[int, Tensor] = {}  # by round, while the steps go on without its mean
+        self._known: dict[int, Tensor] = {}  # and the common ones that its updates were compared with
         self._sums: dict[tuple[int, int], tuple[Tensor, float]] = {}  # by span: of values, and of weights
         self._weight = 0.0  # of all updates
+
+    @contextmanager
+    def laying_out(self) -> Iterator[None]:
+        """The model gains or loses buffers in the block. The vector takes the new ones from it."""
+        before = dict(zip(self._model.buffer_layers, self._flat.split(self.vector), strict=True))
+        yield
+        self.vector, self.sent, self._known = self._model.buffers.read().clone(), {}, {}
+        for layer, values in zip(self._model.buffer_layers, self._flat.split(self.vector), strict=True):
+            values.copy_(before.get(layer, values))
 
     def encode(self) -> bytes:
         self._model.buffers.read()
@@ -65,18 +77,19 @@ class CommonBuffers:
             total, weights = self._sums.get((span.start, span.stop)) or (torch.zeros_like(values), 0.0)
             self._sums[span.start, span.stop] = total.add_(values, alpha=weight), weights + weight
 
-    def end_round(self) -> None:
-        """All of its updates have been added."""
+    def end_round(self, round: int) -> None:
+        """All of its updates have been added. Nodes that have left a buffer out count with the common one."""
+        known = self._known.pop(round, self.vector)
         while self._sums:
             (start, stop), (total, weights) = self._sums.popitem()
-            total.add_(
-                common := self.vector[start:stop], alpha=self._weight - weights
-            )  # of those who left it
-            common.lerp_(total.div_(self._weight), min(1.0, self._weight))
+            total.add_(known[start:stop], alpha=self._weight - weights)
+            self.vector[start:stop].lerp_(total.div_(self._weight), min(1.0, self._weight))
         self._weight = 0.0
 
     def fly(self, round: int) -> None:
         self.sent[round] = self._flat.vector.clone()
+        self._known = {last: self._known[last] for last in self._known.keys() & {round - 1}}
+        self._known[round] = self.vector.clone()
 
     def land(self, round: int) -> None:
         """What the steps have done since that round is kept, and a variance stays positive."""
@@ -94,8 +107,13 @@ class CommonBuffers:
         return not torch.equal(self._model.buffers.read(), self.vector)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"buffers": self.vector.clone(), "buffers sent": dict(self.sent)}
+        return {
+            "buffers": self.vector.clone(),
+            "buffers sent": dict(self.sent),
+            "buffers known": dict(self._known),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.vector.copy_(state["buffers"])
         self.sent = {round: sent.clone() for round, sent in state["buffers sent"].items()}
+        self._known = {round: known.clone() for round, known in state["buffers known"].items()}

@@ -21,8 +21,9 @@ from decentralized.protocol.message import is_count, unpack
 _LENGTH = 8  # bytes
 _PARTS = "z", "buffers", "frozen"
 _TRAINED = {"float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128"}
+_FLOATS = {"float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "float64"}
 _WHOLE = {"bool", *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64))}
-_DTYPES = _TRAINED | _WHOLE | {"float8_e4m3fn", "float8_e5m2"}
+_DTYPES = _TRAINED | _FLOATS | _WHOLE
 _MOST_AXES = 16
 
 
@@ -30,6 +31,7 @@ class Head(NamedTuple):
     about: Any
     parts: list[str] | None  # that follow. None if it has left out one that this node lacks.
     layers: list[Layer]  # of z
+    buffer_layers: list[Layer]
     loose: list[Layer]
 
 
@@ -47,10 +49,7 @@ class CommonModel:
     def digests(self, *names: str) -> list[bytes]:
         """Of the named parts, or of all."""
         for name in set(names or _PARTS) - self._digests.keys():
-            form = {"z": self._model.layers, "buffers": self._loose(), "frozen": list(self._model.frozen)}[
-                name
-            ]
-            self._digests[name] = health.digest(self._tensors(name), msgpack.packb(form))
+            self._digests[name] = health.digest(self._tensors(name), msgpack.packb(self._form(name)))
         return [self._digests[name] for name in names or _PARTS]
 
     def digest(self) -> bytes:
@@ -62,7 +61,7 @@ class CommonModel:
         sent = [
             name for name, digest in zip(_PARTS, self.digests(), strict=True) if digest.hex() not in theirs
         ]
-        head = msgpack.packb([about, self.digests(), sent, self._model.layers, self._loose()])
+        head = msgpack.packb([about, self.digests(), sent, self._model.layers, *self._form("buffers")])
         yield from (len(head).to_bytes(_LENGTH, "little"), head)
         yield from raw_pieces(tensor for name in sent for tensor in self._tensors(name))
 
@@ -75,15 +74,19 @@ class CommonModel:
                 [bytes(), bytes(), bytes()] as digests,
                 list() as sent,
                 [_, *_] as layers,
+                list() as averaged,
                 list() as loose,
             ]:
                 theirs = dict(zip(_PARTS, digests, strict=True))
                 if any(name not in sent and self.digests(name) != [theirs[name]] for name in _PARTS):
-                    return Head(about, None, [], [])
+                    return Head(about, None, [], [], [])
                 return Head(
                     about,
                     [name for name in _PARTS if name in sent],
                     read_layers(layers, size, _TRAINED) if "z" in sent else self._model.layers,
+                    read_layers(averaged, 4 * size, _FLOATS)
+                    if "buffers" in sent
+                    else self._model.buffer_layers,
                     read_layers(loose, size, _DTYPES) if "buffers" in sent else [],
                 )
         raise WireError("a common model of the wrong shape")
@@ -99,13 +102,18 @@ class CommonModel:
                 (tensor if tensor.shape == values.shape else tensor.resize_(values.shape)).data.copy_(values)
         self.changed(frozen="frozen" in names)
 
-    def _loose(self) -> list[Layer]:
-        return [Layer.of(*named) for named in self._model.loose.items()]
+    def _form(self, part: str) -> list[Any]:
+        model = self._model
+        if part == "buffers":
+            return [model.buffer_layers, [Layer.of(*named) for named in model.loose.items()]]
+        return list(model.layers if part == "z" else model.frozen)
 
     def _tensors(self, part: str) -> list[Tensor]:
         if part == "buffers":
             return [self.buffers.vector, *self._model.loose.values()]
-        return [self._sharing.z] if part == "z" else list(self._model.frozen.values())
+        return (
+            [self._sharing.z, *self._sharing.public()] if part == "z" else list(self._model.frozen.values())
+        )
 
 
 def read_layers(told: list[Any], size: int, dtypes: set[str]) -> list[Layer]:

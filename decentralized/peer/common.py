@@ -13,6 +13,7 @@ from torch import Tensor
 from decentralized.algorithms.flat import raw_bytes
 from decentralized.algorithms.model import FlatModel, Layer
 from decentralized.errors import NodeError, WireError
+from decentralized.peer.catching_up import Head
 from decentralized.peer.connection import Connection
 from decentralized.peer.exchange import NOTHING
 from decentralized.peer.hooks import HookList
@@ -150,6 +151,7 @@ class CommonExchange(UpdateExchange):
         own = {
             "history": torch.frombuffer(history, dtype=torch.uint8),
             "layers": [list(layer) for layer in self.model.layers],
+            "buffer layers": [list(layer) for layer in self.model.buffer_layers],
             "peers": list(self._peers),
             "idle": sorted(self._idle_nodes),
             "heard": [[node, *told] for node, told in self._heard.items()],
@@ -160,7 +162,9 @@ class CommonExchange(UpdateExchange):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         own = state["common"]
-        self._lay_out([Layer(name, tuple(shape), dtype) for name, shape, dtype in own["layers"]])
+        self._lay_out(
+            *([Layer(n, tuple(shape), t) for n, shape, t in own[key]] for key in ("layers", "buffer layers"))
+        )
         super().load_state_dict(state)
         self._saved, self._flying = unpack(raw_bytes(own["history"])), own["flying"]
         self._idle_nodes = set(own["idle"])
@@ -181,22 +185,26 @@ class CommonExchange(UpdateExchange):
                 self._is_open, self._x = True, None
             yield
 
-    def _grow(self, layers: Sequence[Layer]) -> None:
+    def _extend(self, added: Mapping[Layer, Tensor]) -> None:
         """Nodes that do the same in the same round have the same z again. Any other fetches one's."""
+        model = self.model
+        if self.hooks.why_layers_are_fixed() or not (added or model.gained):
+            return super()._extend(added)
         self._ground()
-        self._lay_out(layers)
+        self._lay_out([*model.layers, *added], [*model.buffer_layers, *model.gained])
         self._replaced()
 
-    def _lay_out(self, layers: Sequence[Layer]) -> None:
+    def _lay_out(self, layers: Sequence[Layer], buffer_layers: Sequence[Layer]) -> None:
         """The vectors keep what they have of these layers. z takes the others from the model."""
         model, sharing, correction = self.model, self._sharing, self.hooks.learner
-        if layers == model.layers:
+        if (layers, buffer_layers) == (model.layers, model.buffer_layers):
             return
         if self._meeting:
             self._meeting.close()
         self._vectors.unfold()
         old, before = self._vectors, dict(zip(model.layers, model.weights.spans, strict=True))
-        model.lay_out(layers)
+        with self._buffers.laying_out():
+            model.lay_out(layers, buffer_layers)
 
         def carried(vector: Tensor, into: Tensor) -> Tensor:
             for layer, span in zip(layers, model.weights.spans, strict=True):
@@ -266,7 +274,16 @@ class CommonExchange(UpdateExchange):
                 f"with {reason}, all nodes must train the same layers, made in the same order. "
                 f"They differ at {odd.name!r:.80}."
             )
-        self._lay_out(head.layers)
+        layout = self.model.layers, self.model.buffer_layers
+        self._lay_out(head.layers, head.buffer_layers)
+        try:
+            self._take_over(fetched, head, history)
+        except WireError:
+            self._lay_out(*layout)
+            raise
+
+    def _take_over(self, fetched: Fetched, head: Head, history: History) -> None:
+        rounds, before = self._rounds, self._rounds.history
         with self._changing():
             self._common.read_parts(fetched.file, head)
             if history.rank() != before.rank():

@@ -88,20 +88,8 @@ class Exchange(ABC):
     @exclusive
     def take_up(self, news: Mapping[Layer, Tensor]) -> None:
         """Share the parameters that the model has gained, or that have been unfrozen."""
-        added = [layer for layer in news if layer not in self.model.layers]
-        if reason := self.hooks.why_layers_are_fixed():
-            added = [layer for layer in added if news[layer].requires_grad]
-        if added and reason:
-            raise NodeError(
-                f"the parameter {added[0].name} is new or was unfrozen after join, and with {reason} the "
-                "shared layers are fixed. Have it in the model at join: named in `private`, or trainable, "
-                "and freeze it afterwards."
-            )
         are_set = any(map(self.model.is_replaced, news))
-        if added:
-            self._grow([*self.model.layers, *added])
-        else:
-            self.model.lay_out(self.model.layers)
+        self._extend({layer: tensor for layer, tensor in news.items() if layer not in self.model.layers})
         if are_set:
             self._replace(together=False)
 
@@ -113,8 +101,15 @@ class Exchange(ABC):
         """Around a wait for all nodes, and `line_up`. The weights may hold anything meanwhile."""
         return nullcontext()
 
-    def _grow(self, layers: Sequence[Layer]) -> None:
-        raise NotImplementedError
+    def _extend(self, added: Mapping[Layer, Tensor]) -> None:
+        """Here the shared layers are fixed."""
+        for layer in (layer for layer, tensor in added.items() if tensor.requires_grad):
+            raise NodeError(
+                f"the parameter {layer.name} is new or was unfrozen after join, and with "
+                f"{self.hooks.why_layers_are_fixed()} the shared layers are fixed. Have it in the model at "
+                "join: named in `private`, or trainable, and freeze it afterwards."
+            )
+        self.model.lay_out(self.model.layers, self.model.buffer_layers)
 
     def _replace(self, together: bool) -> None:
         if self.alone or not self.hooks.sharing.guarded:

@@ -24,9 +24,12 @@ def restore(loop: Loop, saved: Mapping[str, Any], *, from_the_top: bool) -> bool
             if from_the_top:
                 _keep_rates(loop.trained()["optimizer"], saved["optimizer"])
             loop.load_trained(saved)
-        except Exception:  # it may have gained groups while it ran, or not be made for loading at all
+        except Exception as error:  # it may have gained groups while it ran, or not be made for loading
             if not from_the_top:
-                raise
+                raise ResumeError(
+                    f"the checkpoint does not fit the optimizer: {error}. If the loop adds parameter groups "
+                    "later, give the optimizer all of them before join, with those layers frozen."
+                ) from error
             is_whole = False
     if not is_whole:
         replace(loop, optimizer=None).load_trained(saved)

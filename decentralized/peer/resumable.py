@@ -278,8 +278,10 @@ class Resumable:
 
     def _require_same(self, state: Mapping[str, Any]) -> None:
         identity = {**self._identity, "the node's id": self.id}
-        gained = {str(Layer(*layer)) for layer in state.get("common", {}).get("layers", ())}
-        if (new := set(identity["model"]) - set(state["identity"]["model"])) and new <= gained:
+        common = state.get("common", {})
+        gained = {str(Layer(*layer)) for key in ("layers", "buffer layers") for layer in common.get(key, ())}
+        loose = {str(Layer.of(*named)) for named in self._exchange.model.loose.items()}
+        if (new := set(identity["model"]) - set(state["identity"]["model"]) - loose) and new <= gained:
             identity["model"] = state["identity"]["model"]  # the loop has made its later layers already
         if found := differences(identity, unwrapped(state["identity"], identity)):
             raise ResumeError(f"this peer and the saved one differ in {found}")

@@ -52,9 +52,11 @@ class Steps:
 
     def survey(self, *, only_trained: bool = False) -> None:
         """Take up the layers that are new or unfrozen. With `only_trained`, one must have a gradient."""
-        news = {} if self._exchange.alone else self._exchange.model.news()
-        if news and not (only_trained and all(tensor.grad is None for tensor in news.values())):
-            self._exchange.take_up(news)
+        exchange = self._exchange
+        news = {} if exchange.alone else exchange.model.news()
+        gains = news or (exchange.model.gained and not exchange.hooks.why_layers_are_fixed())
+        if gains and not (only_trained and all(tensor.grad is None for tensor in news.values())):
+            exchange.take_up(news)
             self.begin_round()
 
     def begin_round(self) -> None:

@@ -205,7 +205,7 @@ class UpdateExchange(Exchange):
                         self._add(entry, pull if round <= self._flying else None)
                 except WireError as error:
                     self._machine.links.refuse(entry.origin, error)
-            self._buffers.end_round()
+            self._buffers.end_round(round)
         self._common.changed()
 
     def _add(self, entry: Entry, pull: tuple[Tensor, float, int] | None) -> None:

@@ -75,6 +75,42 @@ def test_layers_that_change_are_trained_together(change, overlap, when):
     assert_one_good_model(simulate(script, 3, network={"overlap": overlap}))
 
 
+@pytest.mark.parametrize("when", [[10, 10], [7, 30]], ids=str)
+@pytest.mark.parametrize("affine", [True, False])
+def test_the_statistics_of_a_new_layer_are_averaged_and_resumed(when, affine):
+    states = {}
+
+    def script():
+        model = nn.ModuleDict({"net": body_and_head()})
+        optimizer, saved = sgd(model), states.get(rank())
+        with decentralized.join(model, optimizer, state=saved) as peer:
+            train(model.net, 0 if saved else when[rank()], optimizer)
+            model["norm"] = nn.BatchNorm1d(1, affine=affine)
+            for _ in range(0 if saved else 100 - when[rank()]):
+                model.norm(torch.randn(64, 1) + 10 * rank())
+                train(model.net, 1, optimizer)
+            train(model.net, 5, optimizer)
+            states[rank()] = peer.state_dict()
+        return float(model.norm.running_mean)
+
+    for _ in ("fresh", "resumed"):
+        first, second = simulate(script, 2)
+        assert first == second == pytest.approx(5, abs=0.3)
+
+
+def test_a_checkpoint_of_an_optimizer_with_more_groups_is_refused_with_the_way_out(tmp_path):
+    def run():
+        optimizer = sgd((model := body_and_head())[2])
+        with decentralized.join(model, optimizer, checkpoint={"every": 1}, out=tmp_path / "run") as peer:
+            optimizer.add_param_group({"params": model[0].parameters()})
+            train(model, 5, optimizer)
+            peer.checkpoint()
+
+    run()
+    with pytest.raises(InputError, match="give the optimizer all of them before join"):
+        run()
+
+
 def test_unfreezing_in_one_round_fetches_no_model_and_is_logged(tmp_path):
     def script():
         optimizer = sgd(model := body_and_head(frozen=True))

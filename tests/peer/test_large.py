@@ -223,8 +223,8 @@ def descend(model, optimizer, problem, steps):
         optimizer.step()
 
 
-@pytest.mark.parametrize(("overlap", "spread"), [(False, 1), (True, 0.5), (1, 0.5)])
-def test_buffers_see_every_step(overlap, spread):
+@pytest.mark.parametrize("overlap", [False, True, 1])
+def test_buffers_see_every_step(overlap):
     problem, network = Quadratics(3), Network(3, network={"overlap": overlap})
 
     def script():
@@ -232,7 +232,7 @@ def test_buffers_see_every_step(overlap, spread):
         model.register_buffer("seen", torch.zeros(1))
         with network.join(model, optimizer := torch.optim.SGD(model.parameters(), 0.02)):
             for _ in range(40):
-                model.seen += 1 + spread * (decentralized.rank() - 1)
+                model.seen += decentralized.rank()
                 descend(model, optimizer, problem, 1)
         return float(model.seen)
 

@@ -144,3 +144,19 @@ def test_a_buffer_that_never_changes_costs_no_bytes(sharing):
 
     small, large = (simulate(lambda size=size: script(size), 2) for size in (1, 100_000))
     assert large == pytest.approx(small, rel=0.05)
+
+
+def test_a_state_that_holds_tied_weights_apart_still_loads():
+    """As those of version 1 do."""
+
+    def model_with(tie):
+        model = nn.Sequential(nn.Linear(3, 2, bias=False), nn.Linear(2, 3, bias=False))
+        model[1].weight = nn.Parameter(tie(model[0].weight.detach().t()))
+        return model
+
+    with decentralized.join(apart := model_with(torch.clone), sharing="delta") as peer:
+        peer.sync()
+        state = peer.state_dict()
+    with decentralized.join(tied := model_with(lambda weight: weight), state=state) as peer:
+        assert peer.round == 1
+        torch.testing.assert_close(tied.state_dict(), apart.state_dict())

@@ -154,6 +154,10 @@ class Broadcast(SignedTopK):
         self.vectors.apply(update, targets)
         self.moments.hear(node, update["moments"])
 
+    def public(self) -> list[Tensor]:
+        """What else all nodes have alike. It travels with z, and is written in place."""
+        return []
+
     def restart(self) -> None:
         """The weights were set, and are the common model now."""
         self.vectors.unfold()

@@ -78,7 +78,7 @@ def test_four_ranks_as_two_nodes(tmp_path):
     """One start serves all stories, because it takes longer than they do."""
     all_succeed(tmp_path, [torchrun(4, "world_script.py")])
     for kind in KINDS:
-        for check in (resume, load, validate, consolidate, errors):
+        for check in (resume, load, unfreeze, validate, consolidate, errors):
             check([each[kind][check.__name__] for each in seen_in(tmp_path)], tmp_path / kind)
     seen = [[each["compiled"], *each["hsdp"], each["lacks"]] for each in seen_in(tmp_path)]
     assert seen == [[[0], [0], 1, seen[0][3], []]] * 4
@@ -94,6 +94,10 @@ def resume(seen, out):
 
 def load(seen, out):
     assert seen == [{"joined": seen[0]["joined"], "back": True, "round": 3}] * 4
+
+
+def unfreeze(seen, out):
+    assert seen == [{"began": [0, 100], "moved": out.name == "fsdp", "bits": seen[0]["bits"]}] * 4
 
 
 def validate(seen, out):

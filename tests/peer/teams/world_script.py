@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -61,6 +62,29 @@ def load(kind):
         now = whole(model)["5.weight"].clone()
         model.load_state_dict(first)
         return seen | {"back": torch.equal(now, whole(model)["5.weight"]), "round": peer.round}
+
+
+def unfreeze(kind):
+    """It passes no `checkpoint`, and fails after its automatic one."""
+    seen = []
+    for fails in (True, False):
+        model, optimizer = build(kind, mesh, 0)
+        with (
+            suppress(ZeroDivisionError),
+            decentralized.join(model, optimizer, local_steps=1, out=f"{kind}-auto") as peer,
+        ):
+            first = whole(model)["0.weight"].clone()
+            seen.append(peer.round)
+            if kind == "fsdp" and not fails:  # DDP itself cannot average a layer that was frozen
+                optimizer.add_param_group({"params": model[0].requires_grad_(True).parameters()})
+            for _ in range(101 if fails else 3):
+                step(model, optimizer, [rank])
+            1 / (not fails)
+    return {
+        "began": seen,
+        "moved": not torch.equal(first, whole(model)["0.weight"]),
+        "bits": bits(whole(model)),
+    }
 
 
 def validate(kind):
@@ -130,7 +154,7 @@ def whole_world():
     return seen | {"hsdp": [peer.members, peer.round, bits(whole(model))], "lacks": lacks}
 
 
-stories = (resume, load, validate, consolidate, errors)
+stories = (resume, load, unfreeze, validate, consolidate, errors)
 seen = {kind: {story.__name__: story(kind) for story in stories} for kind in ("ddp", "fsdp")}
 Path(f"seen{rank}.json").write_text(json.dumps(seen | whole_world()))
 dist.destroy_process_group()
