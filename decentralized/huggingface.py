@@ -25,7 +25,7 @@ class GossipCallback(TrainerCallback):
     """
 
     def __init__(self, local_steps: int = 5, **options: Any) -> None:
-        self._options, self._claims = {"local_steps": local_steps, **options}, Claims()
+        self._options, self._claims = {"local_steps": local_steps, **options}, Claims(self._abandon)
         self._member: Member | None = None
         self._file: StateFile | None = None  # while the Trainer trains
 
@@ -85,7 +85,24 @@ class GossipCallback(TrainerCallback):
             options.setdefault("group", torch.distributed.group.WORLD)
         if checkpoint and "state" not in options and args.process_index == 0:
             options["state"] = read_from(checkpoint)
-        return Member(model, optimizer, state.max_steps, args.world_size, options)
+        member = Member(model, optimizer, state.max_steps, args.world_size, options)
+        privacy = member.privacy
+        if args.load_best_model_at_end and privacy and (privacy.protects or privacy.secure):
+            error = InputError(
+                "GossipCallback: load_best_model_at_end would hand one node's weights to all, unprotected. "
+                "Turn it off, and load the checkpoint of your choice after `train`."
+            )
+            self._claims.release()
+            member.peer.close(error)
+            raise error
+        return member
+
+    def _abandon(self) -> None:
+        """`train` has ended with an exception, of which the Trainer tells no callback."""
+        if self._member and (file := self._file):
+            self._file = None
+            self._member.peer.close(KeyboardInterrupt())
+            file.close()
 
 
 def _caller() -> tuple[Trainer, Any]:

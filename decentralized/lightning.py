@@ -12,7 +12,7 @@ from decentralized.errors import InputError
 from decentralized.peer.peer import Peer
 from decentralized.peer.rank import rank
 from decentralized.trainers.claims import Claims
-from decentralized.trainers.member import Member
+from decentralized.trainers.member import Member, update_account
 
 __all__ = ["GossipCallback"]
 
@@ -45,6 +45,9 @@ class GossipCallback(Callback):
             raise InputError("GossipCallback: DeepSpeed keeps the weights where a peer cannot reach them")
         self._placed = {saver: bool(saver.dirpath) for saver in _savers(trainer)} | self._placed
         self._saved = None
+        # Others, such as a moving average, set the weights at the end. Only checkpoints must come after that.
+        savers = trainer.checkpoint_callbacks
+        trainer.callbacks = sorted(trainer.callbacks, key=lambda each: (each in savers, each is self))  # type: ignore[attr-defined]
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: Any) -> None:
         self._saved = checkpoint.get(KEY)
@@ -91,6 +94,8 @@ class GossipCallback(Callback):
         self._last = self.peer.state_dict() if self.peer and paths else None
         self._leave(None)
         try:
+            if self.peer and self._last:
+                update_account(self._last, self.peer)
             for path, weights_only in paths.items():
                 trainer.save_checkpoint(path, weights_only)
         finally:

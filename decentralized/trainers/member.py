@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from decentralized.algorithms.privacy.settings import PrivacySettings
 from decentralized.errors import InputError
 from decentralized.peer.join import join
 from decentralized.peer.node import launched
@@ -33,13 +34,17 @@ class Member:
         peer = self.peer
         return peer.deserted or (peer.done and (self.rounds is None or peer.round < self.rounds))
 
+    @property
+    def privacy(self) -> PrivacySettings | None:
+        return getattr(getattr(self.peer, "_settings", None), "privacy", None)
+
     def rounds_in(self, steps: int | None) -> int | None:
         is_sound = isinstance(self._local_steps, int) and self._local_steps > 0  # else `join` words it
         return max(1, steps // self._local_steps) if steps and is_sound else None
 
     def require_budget(self, steps: int = 0) -> None:
         """For `steps` more. Rounds beyond those that ε was spread over would be undone."""
-        privacy = getattr(getattr(self.peer, "_settings", None), "privacy", None)
+        privacy = self.privacy
         needed = self.peer.round + (self.rounds_in(steps) or 0)
         if privacy and privacy.epsilon and needed > (self.rounds or 0):
             raise InputError(
@@ -55,3 +60,9 @@ class Member:
                 numbers |= as_numbers({name: value}, "GossipCallback")
         if numbers:
             self.peer.log(numbers)
+
+
+def update_account(state: dict[str, Any], peer: Peer) -> None:
+    """Rounds that have followed a saved `state` have cost privacy too."""
+    if peer.epsilon is not None:
+        state["noise"]["account"] = peer.state_dict()["noise"]["account"]

@@ -8,6 +8,7 @@ from safetensors import SafetensorError
 from decentralized.errors import InputError
 from decentralized.peer.peer import Peer
 from decentralized.records.checkpoints import read_state, write_state
+from decentralized.trainers.member import update_account
 
 STATE_FILE = "decentralized.safetensors"
 
@@ -23,20 +24,18 @@ class StateFile:
 
     def save_common(self) -> None:
         """Into the last step's checkpoint, unless its score counts. A resume still takes the node's own."""
-        trainer = self.trainer
-        if (
-            self._latest
-            and self._latest[0] == trainer.state.global_step
-            and not trainer.args.load_best_model_at_end
-        ):
-            trainer.save_model(str(self._latest[1]), _internal_call=True)
+        trainer, (step, folder) = self.trainer, self._latest or (None, None)
+        has_score = trainer.args.load_best_model_at_end or folder == Path(
+            trainer.state.best_model_checkpoint or ""
+        )
+        if step == trainer.state.global_step and not has_score:
+            trainer.save_model(str(folder), _internal_call=True)
 
     def close(self) -> None:
         """One more step may follow a just-in-time checkpoint, and its round has cost privacy too."""
         self.trainer._save_checkpoint = self._save_theirs
         if self._last and self._last.exists() and self._peer.epsilon is not None:
-            state = read_state(self._last)
-            state["noise"]["account"] = self._peer.state_dict()["noise"]["account"]
+            update_account(state := read_state(self._last), self._peer)
             write_state(self._last, state)
 
     def _save(self, model: Any, trial: Any) -> None:

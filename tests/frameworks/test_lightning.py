@@ -197,3 +197,22 @@ def test_a_sampler_that_deals_the_data_out_among_the_nodes_still_does():
         lambda: DataLoader(ROWS, 6, sampler=DistributedSampler(ROWS, 2, decentralized.rank()))
     )
     assert sorted(shares[0] + shares[1]) == sorted(ROWS[:, 0].tolist())
+
+
+def test_a_moving_average_after_the_callback_still_gives_one_model():
+    first, second = decentralized.simulate(
+        lambda: fit(Net, GossipCallback(3), L.callbacks.EMAWeightAveraging(decay=0.9)), 2
+    )
+    assert first.bits() == second.bits()
+
+
+def test_the_last_checkpoint_counts_the_privacy_of_the_last_exchange():
+    def script():
+        gossip = GossipCallback(3, sharing="broadcast", privacy={"clip": 1.0, "noise": 2.0})
+        fit(Net, gossip, ModelCheckpoint(f"saved{decentralized.rank()}", "one"), max_epochs=1)
+        return gossip.peer.state_dict()["noise"]["account"]
+
+    assert (
+        decentralized.simulate(script, 2)[0]
+        == torch.load("saved0/one.ckpt")["decentralized"]["noise"]["account"]
+    )

@@ -143,3 +143,23 @@ def test_each_node_and_each_seed_has_its_own_batches_and_dropout():
 
 def test_by_itself_it_equals_plain_training():
     assert torch.equal(trained(GossipCallback(3)).weight, trained().weight)
+
+
+def test_loading_the_best_model_under_privacy_is_refused_before_training():
+    trainer = trainer_for(model := Net(), "out", GossipCallback(privacy={"secure": True}))
+    trainer.args.load_best_model_at_end = True
+    with pytest.raises(InputError, match="load_best_model_at_end"):
+        trainer.train()
+    assert not model.batches
+
+
+def test_a_new_trainer_goes_on_in_the_folder_of_one_that_was_interrupted():
+    class Interrupt(transformers.TrainerCallback):
+        def on_save(self, *_, **__):
+            raise KeyboardInterrupt
+
+    first, second = GossipCallback(2), GossipCallback(2)
+    with pytest.raises(KeyboardInterrupt):
+        trainer_for(Net(), "out", first, Interrupt(), save_strategy="steps", save_steps=4).train()
+    trainer_for(Net(), "out", second, save_strategy="steps").train(True)
+    assert (first.peer.round, second.peer.round) == (2, 4)
