@@ -42,9 +42,9 @@ class FlatModel:
     model under peft's adapters, which does not even travel to a new node. `buffers` are the float buffers,
     such as BatchNorm's statistics, and `loose` those that cannot be averaged.
 
-    Sparse buffers and the layers that `private` names are in no group. With `private_buffers` no buffer is.
-    With `by_name`, the order in which the model has made its buffers does not matter. Tensors that a saved
-    state holds `apart` stay so, even if they share memory.
+    Sparse buffers and the layers that `private` names are in no group. With `private_buffers` no buffer is,
+    and with `private_loose` none is loose. With `by_name`, the order in which the model has made its buffers
+    does not matter. Tensors that a saved state holds `apart` stay so, even if they share memory.
     """
 
     def __init__(
@@ -54,11 +54,12 @@ class FlatModel:
         private_buffers: bool = False,
         by_name: bool = False,
         apart: Collection[str] = (),
+        private_loose: bool = False,
     ) -> None:
         self._model: nn.Module = getattr(model, "_orig_mod", model)  # torch.compile's would prefix every name
         self._private, self._private_buffers = private, private_buffers
         self._home: dict[int, Tensor] = {}  # all that has been private, whatever its name is now
-        self._apart = apart
+        self._apart, self._private_loose = apart, private_loose
         for name, parameter in self._model.named_parameters():
             if nn.parameter.is_lazy(parameter):
                 raise InputError(f"the parameter {name} has no shape yet: run one batch before joining")
@@ -79,7 +80,9 @@ class FlatModel:
         self._n_trainable = len(trainable)
         names = sorted(buffers) if by_name else list(buffers)
         self._first_buffers = {name: Layer.of(name, buffers[name]) for name in names}
-        self._first_averaged = [name for name in names if _averages(buffers[name])]
+        self._first_averaged = [
+            name for name in names if _averages(buffers[name]) and not (by_name and self._is_pruning(name))
+        ]
         self.buffer_layers = [self._first_buffers[name] for name in self._first_averaged]
         self.gained: list[Layer] = []  # float buffers that have come since, and are not averaged yet
         self._buffers = Flat(((name, buffers[name]) for name in self._first_averaged), alias=False)
@@ -102,7 +105,7 @@ class FlatModel:
     def loose(self) -> dict[str, Tensor]:
         """As they are now. Those in float64 are averaged too, but not to their last bit."""
         averaged = {id(tensor) for tensor in self.buffers.tensors if tensor.itemsize <= 4}
-        now = ((name, self._buffer(name)) for name in sorted(self._owners))
+        now = ((name, self._buffer(name)) for name in sorted(self._owners) if not self._private_loose)
         return {name: tensor for name, tensor in now if tensor is not None and id(tensor) not in averaged}
 
     def tensors(self) -> dict[Layer, Tensor]:
@@ -135,7 +138,7 @@ class FlatModel:
     def news(self) -> dict[Layer, Tensor]:
         """The parameters that belong in `weights` and are not there: new ones, and unfrozen ones."""
         known, frozen = self._known, self._frozen_ids
-        if self._n_buffers == len(list(self._model.buffers())) and all(
+        if self._outline == _outline(self._model) and all(
             id(p) in known and not (p.requires_grad and id(p) in frozen) for p in self._model.parameters()
         ):
             return {}
@@ -191,6 +194,9 @@ class FlatModel:
             if parameter.requires_grad and not is_plain(parameter) and id(parameter) not in home:
                 raise InputError(f"the parameter {name} is not dense. Make it so, or name it in `private`.")
         shown = {} if self._private_buffers else {name: b for name, b in buffers.items() if name in saved}
+        shown = {
+            name: b for name, b in shown.items() if not self._private_loose or (is_plain(b) and _averages(b))
+        }
         parameters_, buffers_ = (
             {name: t for name, t in group.items() if id(t) not in home and is_plain(t)}
             for group in (parameters, shown)
@@ -200,7 +206,7 @@ class FlatModel:
     def _remember(self, parameters: Mapping[str, Tensor], buffers: Mapping[str, Tensor]) -> None:
         """It holds on to all parameters, so that no new one can take the id of an old one."""
         self._known = {id(p): p for p in self._model.parameters() if not nn.parameter.is_lazy(p)}
-        self._n_buffers = len(list(self._model.buffers()))
+        self._outline = _outline(self._model)
         self._frozen_ids = set(map(id, parameters.values())) - set(map(id, self.weights.tensors))
         places = {name: name.rpartition(".") for name in buffers}
         self._owners = {name: (self._model.get_submodule(at), key) for name, (at, _, key) in places.items()}
@@ -217,8 +223,17 @@ class FlatModel:
             for name in buffers
             if self._model.get_submodule(name.rpartition(".")[0]) is not first.get(name)
         ]
-        layers = (Layer.of(name, buffers[name]) for name in sorted(new) if _averages(buffers[name]))
+        layers = (
+            Layer.of(name, buffers[name])
+            for name in sorted(new)
+            if _averages(buffers[name]) and not self._is_pruning(name)
+        )
         self.gained = [layer for layer in layers if layer not in self.buffer_layers]
+
+    def _is_pruning(self, buffer: str) -> bool:
+        """A mask of `torch.nn.utils.prune`, which a mean would turn into fractions."""
+        place, _, key = buffer.rpartition(".")
+        return key.endswith("_mask") and hasattr(self._model.get_submodule(place), f"{key[:-5]}_orig")
 
     def _buffer(self, name: str) -> Tensor | None:
         owner, key = self._owners.get(name, (self._model, ""))
@@ -230,6 +245,11 @@ class FlatModel:
             if tensor is not None and tensor.shape == layer.shape:
                 return tensor
         return layer.blank()
+
+
+def _outline(model: nn.Module) -> list[tuple[nn.Module, list[bool]]]:
+    """It changes when a layer is replaced, or gains a buffer."""
+    return [(layer, [each is None for each in layer._buffers.values()]) for layer in model.modules()]
 
 
 def _named(model: nn.Module) -> list[tuple[str, Tensor]]:

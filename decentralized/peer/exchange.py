@@ -43,6 +43,7 @@ class Exchange(ABC):
         self._protected = hooks.sharing.context.protected
         self.late = False  # its script began after the others had trained
         self.is_new = False  # it has taken a model that the others have trained, and has had no round since
+        self.replays = False  # its loop runs again from the top on a saved model, and has had no round since
         self.is_ending = False
         self.resting: list[slice] = []  # the layers that were frozen all through the round's steps
         self.watch = health.DivergenceWatch()
@@ -55,7 +56,7 @@ class Exchange(ABC):
 
     def begin(self, round: int, steps: int, moved: bool) -> None:
         """Raises DivergedError, before anything is sent, if the model is not finite."""
-        moved |= self._protected  # or the others would learn something of the raw steps
+        moved |= self._protected and self.hooks.protects  # or the others would learn of the raw steps
         sits_out = bool(self.hooks.participation and not self.hooks.participation.trains)
         self._idle, self._trained = not moved and not sits_out, 0.0
         self._begin(round, steps, moved)
@@ -66,7 +67,7 @@ class Exchange(ABC):
         if (shift := self.hooks.learner.shift) is not None:
             for span in self.resting:
                 shift[span] = 0
-        self.is_new = False
+        self.is_new = self.replays = False
         return self._metrics | self.hooks.metrics() | {"neighbours": len(weights), "weights": weights}
 
     def wait(self, procedure: Procedure[T]) -> T:
@@ -97,6 +98,9 @@ class Exchange(ABC):
         """What a new node takes from its neighbour."""
         return [tensor for _, tensor in sorted(self.model.as_joined().items())]
 
+    def meet(self) -> None:  # noqa: B027
+        """Once, when the node has said that it has its model. All nodes that start together are here."""
+
     def meeting(self) -> AbstractContextManager[object]:
         """Around a wait for all nodes, and `line_up`. The weights may hold anything meanwhile."""
         return nullcontext()
@@ -112,6 +116,9 @@ class Exchange(ABC):
         self.model.lay_out(self.model.layers, self.model.buffer_layers)
 
     def _replace(self, together: bool) -> None:
+        if self.replays and not together:
+            self.undo()
+            return self.connection.recorder.event("overruled", None, "it set its weights, but it has resumed")
         if self.alone or not self.hooks.sharing.guarded:
             return
         if self._protected:
@@ -222,17 +229,23 @@ class Exchange(ABC):
     ) -> float:
         """Returns the size to tell the others. The steps of a runaway are undone."""
         guard, membership = self.hooks.guard, self._machine.membership
-        size = self._trained / math.sqrt(steps or 1) / self.hooks.mixing.pace
+        size = self._size(steps)
         guard.learn(membership.sizes())
         if guard.is_unusual(size) and guard.could_harm(self.model.weights.segments, *layer_norms()):
             self.wait(membership.compare_sizes(round, size, lambda: self._partners(round)))
             guard.learn(membership.sizes())
             if guard.usual and guard.is_unusual(size):
-                self._name_runaway(self.connection.config.node, size / guard.usual)
-                self.undo()
-                self._trained, self._idle = 0.0, True
-                return WITHHELD
+                return self._withhold(size)
         return size
+
+    def _size(self, steps: int) -> float:
+        return self._trained / math.sqrt(steps or 1) / self.hooks.mixing.pace
+
+    def _withhold(self, size: float) -> float:
+        self._name_runaway(self.connection.config.node, size / self.hooks.guard.usual)
+        self.undo()
+        self._trained, self._idle = 0.0, True
+        return WITHHELD
 
     def _name_runaway(self, node: int, factor: float | None = None) -> None:
         if node not in self.runaways:

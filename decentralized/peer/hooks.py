@@ -13,6 +13,7 @@ from decentralized.algorithms.parts import Context
 from decentralized.algorithms.privacy import privacy_parts
 from decentralized.algorithms.safeguards import RUNAWAY, Damping, RunawayGuard
 from decentralized.algorithms.sharing import Method
+from decentralized.algorithms.sharing.secure import SecureBroadcast
 from decentralized.peer.settings import PeerSettings
 
 
@@ -22,7 +23,8 @@ class HookList:
     def __init__(
         self, settings: PeerSettings, context: Context, x: Tensor, callbacks: Sequence[Hooks]
     ) -> None:
-        self.sharing: Method = settings.sharing.part(settings.sharing, context, x)
+        method = SecureBroadcast if settings.is_secure else settings.sharing.part
+        self.sharing: Method = method(settings.sharing, context, x)
         self.mixing: Mixing = settings.mixing.part(settings.mixing, context, x)
         correction = WarmUp if settings.correction.warmup else settings.correction.part
         self.correction: Correction = correction(settings.correction, context, x)

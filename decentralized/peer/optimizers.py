@@ -53,6 +53,8 @@ class Optimizers:
         self._strangers: WeakSet[Optimizer] = WeakSet()
         self._handles: dict[Optimizer, list[Any]] = {}
         self._hooks: list[Callable[..., Any]] = []
+        self._left_out: list[tuple[list[Any], dict[str, Any]]] = []  # of the last load: kinds and states
+        self._owed = self._left_out
         self._depth = 0  # of calls of `step` within each other
         self._expected, self._stepped = set(given), set[Optimizer]()
         for optimizer in given:
@@ -86,6 +88,7 @@ class Optimizers:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The state of an optimizer that the loop has yet to make is left out."""
+        self._left_out = []
         if "kinds" not in state:
             return self.all[0].load_state_dict(state)
         groups, waiting, first = state["param_groups"], list(self.all), 0
@@ -94,7 +97,19 @@ class Optimizers:
             if optimizer := next((each for each in waiting if _kind(each) == [name, sizes]), None):
                 optimizer.load_state_dict(_renumbered(state | {"param_groups": own}, -first))
                 waiting.remove(optimizer)
+            else:
+                self._left_out.append(([name, sizes], _renumbered(state | {"param_groups": own}, -first)))
             first += sum(map(len, sizes))
+
+    def expect_the_rest(self) -> None:
+        """After a resume, each state that was left out goes to the first new optimizer of its kind."""
+        self._owed = self._left_out
+
+    def forget_curvature(self) -> None:
+        """L-BFGS would take the gossip's jump for a step of its own, and blow up."""
+        for optimizer in self.all:
+            if isinstance(optimizer, torch.optim.LBFGS):
+                optimizer.state.clear()
 
     def require_known(self, optimizer: Optimizer) -> None:
         """Raises InputError if it trains what no other node would hear of."""
@@ -160,6 +175,10 @@ class Optimizers:
             self.all.remove(other)
         self._expected = self._expected - set(old) | {optimizer}
         self._is_as_given = False
+        for at in [at for at, (kind, _) in enumerate(self._owed) if kind == _kind(optimizer)][:1]:
+            groups = optimizer.param_groups  # a wrapper may share them, and the loop has set their rates
+            optimizer.load_state_dict(self._owed.pop(at)[1])
+            optimizer.param_groups = groups
         self._hook(optimizer)
 
     def _completes(self, optimizer: Optimizer) -> bool:

@@ -4,12 +4,39 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from torch import Tensor, nn
+
 from decentralized.algorithms.randomness import random_state
+from decentralized.algorithms.ties import is_plain
 from decentralized.peer.loop import Loop
 from decentralized.protocol import agreements
 from decentralized.records.earlier import ResumeError
 from decentralized.records.folder import NodeFolder
 from decentralized.records.gathered import read_gathered
+
+
+class LaterLayers:
+    """Those that the loop makes after `join`. If it runs again from its top, they get their weights back."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.saved: dict[str, Tensor] = {}  # until the loop has made them again
+        self._model, self._first = model, dict(model.named_modules(remove_duplicate=False))
+        self._parameters = set(model.parameters())
+
+    def hand_over(self) -> None:
+        for name, tensor in self._made().items() if self.saved else ():
+            if name in self.saved and self.saved[name].shape == tensor.shape:
+                tensor.data.copy_(self.saved.pop(name))
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {name: tensor.detach() for name, tensor in self._made().items()} | self.saved
+
+    def _made(self) -> dict[str, Tensor]:
+        made = {name: p for name, p in self._model.named_parameters() if p not in self._parameters}
+        for place, layer in self._model.named_modules():
+            if layer is not self._first.get(place):
+                made |= dict(layer.named_buffers(place, recurse=False))
+        return {name: t for name, t in made.items() if not nn.parameter.is_lazy(t) and is_plain(t)}
 
 
 def restore(loop: Loop, saved: Mapping[str, Any], *, from_the_top: bool) -> bool:
@@ -24,6 +51,8 @@ def restore(loop: Loop, saved: Mapping[str, Any], *, from_the_top: bool) -> bool
             if from_the_top:
                 _keep_rates(loop.trained()["optimizer"], saved["optimizer"])
             loop.load_trained(saved)
+            if loop.optimizer:
+                loop.optimizer.expect_the_rest()
         except Exception as error:  # it may have gained groups while it ran, or not be made for loading
             if not from_the_top:
                 raise ResumeError(

@@ -21,6 +21,7 @@ from decentralized.peer.hooks import HookList
 from decentralized.peer.loop import Loop
 from decentralized.peer.neighbours import NeighbourExchange
 from decentralized.peer.restoring import require_same_answers, restore
+from decentralized.peer.secure import SecureExchange
 from decentralized.peer.settings import PeerSettings
 from decentralized.peer.steps import Steps
 from decentralized.protocol.membership import differences
@@ -70,15 +71,17 @@ class Resumable:
             model,
             settings.symmetric,
             degree,
-            bool(settings.privacy and settings.privacy.protects),
+            settings.is_secure or bool(settings.privacy and settings.privacy.protects),
             schedule.is_open,
         )
         self._hooks = HookList(settings, context, x, callbacks)
-        self._exchange: Exchange = (
-            CommonExchange(model, self._hooks, connection)
-            if self._hooks.sharing.common
-            else NeighbourExchange(model, x, self._hooks, connection)
-        )
+        self._exchange: Exchange
+        if settings.privacy and settings.is_secure:
+            self._exchange = SecureExchange(model, self._hooks, connection, settings.privacy.contributors)
+        elif self._hooks.sharing.common:
+            self._exchange = CommonExchange(model, self._hooks, connection)
+        else:
+            self._exchange = NeighbourExchange(model, x, self._hooks, connection)
         self._steps = Steps(self._exchange, loop)
         self._identity = start.identify(model, settings, config.schedule)
         self._start(state)
@@ -128,6 +131,7 @@ class Resumable:
     def _write_checkpoint(self, checkpoints: CommonCheckpoints, stopped: bool, closed: bool = False) -> None:
         with lending():
             own = {"peer": self.state_dict(), "records": self._recorder.state_dict()}
+        own |= {"later": self._steps.later.state_dict()} if checkpoints.automatic else {}
         flags = {"stopped": stopped, "closed": closed}
         checkpoints.write(self.round, self._loop, own | flags, must=not (checkpoints.automatic or closed))
 
@@ -253,6 +257,8 @@ class Resumable:
         if saved.get("closed") and self._hooks.sharing.common:  # all updates are in it, so none is owed
             loop.load_model(saved["model"])
             self._exchange.restart()
+        if not knows_its_place:
+            self._steps.later.saved, self._exchange.replays = dict(saved.get("later", {})), True
         detail = f"from the checkpoint of round {round}" + ", but its optimizer starts anew" * (not is_whole)
         self._recorder.event("resumed", None, detail)
         return saved

@@ -53,9 +53,10 @@ class PeerSettings:
             raise InputError(f"init: should be 'adopt' or 'keep', not {init!r}")
         schedule = schedule or Static(nx.empty_graph(1))
         network = NetworkSettings.parse(tables.get("network"), "network")
+        is_secure = PrivacySettings.parse(tables.get("privacy"), "privacy").secure
         usual = (
             "broadcast"
-            if schedule.is_open or network.overlap
+            if schedule.is_open or network.overlap or is_secure
             else _default_method(tables, init, schedule.size)
         )
         method = earlier if earlier in ("broadcast", "delta") else usual
@@ -106,6 +107,10 @@ class PeerSettings:
         """Whether the correction needs W_ij = W_ji."""
         return self.correction.part.sums_pulls or self.correction.part.tracks
 
+    @property
+    def is_secure(self) -> bool:
+        return bool(self.privacy and self.privacy.secure)
+
     def needs(self) -> dict[str, str]:
         """The fields of `Local` that the parts use, each with the setting that asks for it."""
         tables = (self.sharing, self.mixing, self.correction, self.privacy)
@@ -114,7 +119,9 @@ class PeerSettings:
     def flatten(self, model: nn.Module) -> FlatModel:
         """Without the tensors that stay home."""
         buffers_stay = self.sharing.buffers == "local" or bool(self.privacy and self.privacy.protects)
-        return FlatModel(model, self.private, buffers_stay, self.sharing.part.common, self.saved)
+        return FlatModel(
+            model, self.private, buffers_stay, self.sharing.part.common, self.saved, self.is_secure
+        )
 
     def first_vector(self, model: FlatModel) -> torch.Tensor:
         """x. Plug-ins, and methods that average with neighbours, need it in main memory."""
@@ -127,6 +134,8 @@ class PeerSettings:
             getattr(self, registry.table).check_nodes(nodes)
         if self.participation:
             self.participation.bounds(nodes)
+        if self.privacy and self.is_secure and 1 < nodes < self.privacy.contributors:
+            raise InputError(f"privacy.secure needs {self.privacy.contributors} nodes or more, not {nodes}")
         if self.privacy and self.privacy.epsilon and not rounds:
             raise InputError("privacy.epsilon is spread over the run, so join needs the number of rounds")
 
@@ -141,10 +150,10 @@ class PeerSettings:
     def refuse_consolidation(self) -> None:
         if self.is_open:
             raise InputError(f"consolidate {_FIXED}. With broadcast, all members end with one model anyway.")
-        if self.private or (self.privacy and self.privacy.protects):
+        if self.private or self.is_secure or (self.privacy and self.privacy.protects):
             raise InputError(
-                "consolidate cannot go with private layers, privacy noise or a gate: it hands out whole "
-                "models as they stand, with their buffers and sample counts"
+                "consolidate cannot go with private layers, privacy noise, a gate or privacy.secure: it "
+                "hands out whole models as they stand, with their buffers and sample counts"
             )
 
     def _optional(self) -> dict[str, dict[str, Any]]:
@@ -178,6 +187,8 @@ def _refusals(settings: PeerSettings, changing_graph: bool, directed_graph: bool
     corrects = f"correction.method = {corrections.REGISTRY.name(correction)!r}"
     unsynced = not settings.network.lockstep
 
+    if settings.is_secure:
+        yield from _secure_refusals(settings, shares, mixes)
     if settings.network.overlap and not (method.common and settings.network.mode == "sync"):
         yield "network.overlap needs sharing.method = 'broadcast' and network.mode = 'sync'"
     if settings.is_open and settings.participation:
@@ -244,3 +255,19 @@ def _refusals(settings: PeerSettings, changing_graph: bool, directed_graph: bool
             yield f"{steering} need network.mode = 'sync': all nodes decide in one and the same round"
         if settings.privacy and settings.privacy.noisy:
             yield f"{steering} would void the guarantee of privacy noise: the nodes tell their scores"
+
+
+def _secure_refusals(settings: PeerSettings, shares: str, mixes: str) -> Iterator[str]:
+    if settings.sharing.part is not sharing.Broadcast:
+        yield f"privacy.secure needs sharing.method = 'broadcast': {shares} reads each neighbour's message"
+    if not _is_plain(settings.mixing):
+        yield f"privacy.secure takes no [mixing]: {mixes} needs single updates, and nodes see only their sum"
+    if not settings.network.lockstep or settings.network.overlap:
+        yield (
+            "privacy.secure needs network.mode = 'sync', with no deadline and no overlap: "
+            "masks cancel only in a whole round, and the next round builds on its sum"
+        )
+    if settings.participation:
+        yield "privacy.secure cannot go with [participation]: sums of changing groups give nodes away"
+    for asker in settings.correction.needs().values():
+        yield f"privacy.secure cannot go with {asker}: each node would tell a number about its own data"

@@ -137,6 +137,7 @@ def announce(exchange: Exchange, round: int) -> None:
 
     exchange.enter()
     machine.membership.announce(round + 1)
+    exchange.meet()
     for part in exchange.hooks.all:
         part.meet(mean)
     exchange.wait(machine.membership.await_models())

@@ -13,6 +13,7 @@ from decentralized.peer.edits import Edits
 from decentralized.peer.exchange import Exchange
 from decentralized.peer.loop import Loop
 from decentralized.peer.optimizers import After, Before, Optimizers, parameters_of
+from decentralized.peer.restoring import LaterLayers
 
 _JUMP = 3  # between two steps, this many times a round's motion means that the weights were set
 _MOST_SHIFT = 100  # times the step before it
@@ -30,6 +31,7 @@ class Steps:
         self._exchange, self._weights, hooks = exchange, exchange.model.weights, exchange.hooks
         self._sharing, self._correction, self._parts = hooks.sharing, hooks.correction, hooks.all
         self._loop, self._per_round, self._sketch = loop, loop.local_steps, Sketcher(self._weights)
+        self.later = LaterLayers(loop.model)
         self._edits = self._new_edits()
         self._trained: dict[int, Tensor] = {}  # all that any step has trained, by id
         self._awake: set[int] = set()  # those of this round
@@ -53,6 +55,7 @@ class Steps:
     def survey(self, *, only_trained: bool = False) -> None:
         """Take up the layers that are new or unfrozen. With `only_trained`, one must have a gradient."""
         exchange = self._exchange
+        self.later.hand_over()
         news = {} if exchange.alone else exchange.model.news()
         gains = news or (exchange.model.gained and not exchange.hooks.why_layers_are_fixed())
         if gains and not (only_trained and all(tensor.grad is None for tensor in news.values())):
@@ -108,6 +111,8 @@ class Steps:
             set(),
         )
         self._exchange.resting = [span for t, span in layers if not (t.requires_grad or id(t) in awake)]
+        if self._loop.optimizer and not self._exchange.alone:
+            self._loop.optimizer.forget_curvature()
         self.taken, self._timed, self.moved, self._detoured = 0, 0, False, False
         self._motion, self._jumped = [self._motion[1], 0.0], [self._jumped[1], False]
         return moved

@@ -5,7 +5,9 @@ import copy
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
+from torch.nn.utils import prune
 
 import decentralized
 from decentralized import InputError, NodeError, rank, simulate
@@ -351,3 +353,67 @@ def test_a_snapshot_of_another_kind_of_optimizer_is_not_loaded_into_this_one():
         peer.rewind(snapshot)
         train(model, 5, adam)
     assert peer.round == 3
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+@pytest.mark.parametrize("change", [replace_alike, replace_wider, add, "load"])
+def test_a_loop_that_runs_again_from_its_top_keeps_what_was_trained(change, nodes, launched, tmp_path):
+    line = "model.load_state_dict(first)" if change == "load" else f"{change.__name__}(model, optimizer)"
+    script = f"""
+        from tests.peer.test_changing import *
+        optimizer, first = sgd(model := body_and_head()), body_and_head().state_dict()
+        with decentralized.join(model, optimizer):
+            {line}
+            optimizer.param_groups[0]["lr"] = optimizer.param_groups[-1]["lr"] = RATE
+            train(model, 20, optimizer)
+    """
+    models = []
+    for rate in ("0.1", "1e-5"):
+        options = {"simulated": True, "resume": bool(models)}
+        launched({"graph.nodes": nodes, "correction.method": "none"}, script.replace("RATE", rate), **options)
+        models.append(load_file(tmp_path / "run/nodes/0/model.safetensors"))
+    torch.testing.assert_close(*models, atol=1e-3, rtol=0)
+
+
+def test_an_optimizer_that_is_made_after_join_gets_its_state_back(tmp_path):
+    def run(rounds):
+        model, options = body_and_head(), {"checkpoint": {"every": 1}, "out": tmp_path / "run"}
+        with decentralized.join(model, sgd(model), rounds=rounds, **options) as peer:
+            adam = torch.optim.Adam(model.parameters())
+            while not peer.done:
+                train(model, 5, adam)
+                peer.checkpoint()
+        return int(adam.state[model[0].weight]["step"])
+
+    assert [run(2), run(4)] == [10, 20]
+
+
+def test_pruning_masks_stay_masks_and_a_swapped_norm_is_shared():
+    def script():
+        model = nn.Sequential(nn.BatchNorm1d(4, affine=False), *body_and_head())
+        with decentralized.join(model, optimizer := sgd(model)):
+            for _ in range(3):
+                train(model, 8, optimizer)
+                prune.random_unstructured(model[1], "weight", 0.2)
+            model[0] = nn.BatchNorm1d(4, affine=False)
+            train(model, 60, optimizer)
+        return model[1].weight_mask.unique().tolist(), model[0].running_mean.tolist()
+
+    first, second = simulate(script, 2)
+    assert first == second == ([0, 1], pytest.approx([1] * 4, abs=0.2))
+
+
+def test_lbfgs_takes_no_jump_of_the_gossip_for_curvature():
+    def script():
+        model, x = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1)), torch.randn(128, 8)
+        optimizer = torch.optim.LBFGS(model.parameters(), 0.3, max_iter=4, history_size=5)
+
+        def closure():
+            optimizer.zero_grad()
+            (loss := (model(x)[:, 0] - x.sum(1)).square().mean()).backward()
+            return loss
+
+        with decentralized.join(model, optimizer, local_steps=2, sharing="full"):
+            return max([optimizer.step(closure).item() for _ in range(24)][8:])
+
+    assert max(loss for seed in range(3) for loss in simulate(script, 2, seed=seed)) < 0.5

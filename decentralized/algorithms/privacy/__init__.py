@@ -17,7 +17,7 @@ def privacy_parts(settings: PrivacySettings, context: Context, x: Tensor) -> dic
         kinds["clip"] = Clip
     if settings.gated or settings.audit:
         kinds["gate"] = Gate
-    if settings.protects:
+    if settings.protects or settings.secure:
         kinds["seal"] = Seal
     return {name: kind(settings, context, x) for name, kind in kinds.items()}
 

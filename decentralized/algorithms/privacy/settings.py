@@ -20,6 +20,11 @@ class PrivacySettings(Settings):
     gate_quantile: float | None = Field(None, gt=0, lt=1)  # or higher than this share of the recent ones
     gate_window: int = Field(50, ge=5, le=10_000)
 
+    secure: bool = False
+    """Secure aggregation: nodes learn only sums of their updates."""
+    contributors: int = Field(3, ge=3)
+    """With `secure`, the fewest nodes whose updates make a sum."""
+
     @property
     def noisy(self) -> bool:
         return bool(self.noise or self.epsilon)

@@ -1,0 +1,171 @@
+"""The default method under secure aggregation: updates in fixed point, of which only sums are ever read."""
+
+import hashlib
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from decentralized.algorithms.hooks import kept
+from decentralized.algorithms.privacy.masks import Field, size_of
+from decentralized.algorithms.sharing.broadcast import Broadcast
+from decentralized.algorithms.subspace import Subspace
+
+BETA = 0.98  # lower forgets more of what the subspace has missed
+STALLED = 0.5  # in its place while no sum opens, since the steps then start from the same z again and again
+HEAD = 64  # bytes of an update that are not masked
+
+_LEAST_BITS, _MOST_BITS = 5, 16  # of a node's own value
+_PER_OCTAVE, _LOWEST = 4, -48  # a code c stands for 2^(c / 4 − 48)
+_FIRST_PEAK = 2.0**-6
+_HEADROOM = 1.5  # the range, over the nodes' typical peak in the last round
+_UNIT = 2.0**-28  # of a buffer
+
+
+class Opened(NamedTuple):
+    """What a sum tells beside the change of z."""
+
+    size: float  # the geometric mean of the nodes'
+    skew: int
+    averaged: list[slice]  # of the buffers
+
+
+class SecureBroadcast(Broadcast):
+    """Top-k's indices would give a node away, so all nodes project onto one `Subspace` S instead.
+
+        e = β e + (y − x)
+        w = round(clip(S e / step));  send w, masked
+        z += Sᵀ mean_j w_j · step;  e −= Sᵀ w · step;  x = z
+
+    Each run of values has a step, which follows the geometric mean of the nodes' peaks. Those are summed too.
+    A node's w is so small that no sum can overflow, and what clipping and rounding leave stays in e.
+    """
+
+    def lay_out(self, x: Tensor) -> None:
+        super().lay_out(x)
+        context = self.context
+        assert context.model
+        carry = _carry(4 if context.is_open else context.size)
+        bits = 8 * (self.room - HEAD) if self.room else self.k * (_LEAST_BITS + carry)
+        rank = Subspace.highest_rank(context.segments, bits / (_LEAST_BITS + carry))
+        self.subspace, self._spans = Subspace(context.segments, rank, x), context.model.buffers.spans
+        self._bits = min(_MOST_BITS, max(_LEAST_BITS, bits // int(self.subspace.runs.sum()) - carry))
+        self._most = 2 ** (self._bits - 1) - 1
+        self._codes = torch.zeros(len(self.subspace.runs), dtype=torch.float64, device="cpu")  # of the peaks
+        self._moving = torch.ones(len(self._spans), dtype=torch.bool, device="cpu")  # buffers that travel
+        self._chain = torch.zeros(16, dtype=torch.uint8, device="cpu")
+        self.largest = HEAD + size_of(self.fields(2**16))
+        self._own = np.zeros(0)
+        self._reset()
+
+    @property
+    def chain(self) -> bytes:
+        """A count of the updates in z, and a hash of their sums. Masks cancel only where it is equal."""
+        return self._chain.numpy().tobytes()
+
+    def public(self) -> list[Tensor]:
+        bases = (basis for pair in self.subspace.bases.values() for basis in pair)
+        return [self._chain, self._codes, self._moving, *bases]
+
+    def fields(self, nodes: int) -> list[Field]:
+        """The values; the peaks, the size and the skew; which buffers have changed; and those that travel."""
+        carry, runs = _carry(nodes), self.subspace.runs
+        return [
+            Field(int(runs.sum()), self._bits + carry),
+            Field(len(runs) + 2, 8 + carry),
+            Field(len(self._spans), 1 + carry),
+            Field(sum(span.stop - span.start for span in self._travelling()), 64),
+        ]
+
+    def numbers(self, weight: float, size: float, skew: int, own: Tensor, common: Tensor) -> np.ndarray:
+        """This node's term of the sum. `own` and `common` are the buffers."""
+        values, runs = self.subspace.compress(self.accumulator) * weight, self.subspace.runs
+        peaks, steps = np.maximum.reduceat(np.abs(values), runs.cumsum() - runs), self._steps()
+        whole = np.rint(values / steps).clip(-self._most, self._most)
+        self._own = whole * steps
+        codes = np.where(peaks > 0, _code(peaks), self._codes.numpy().round())
+        changed = [not torch.equal(own[span], common[span]) for span in self._spans]
+        buffers = ((own[span] - common[span]).double().numpy() / _UNIT for span in self._travelling())
+        parts = whole + self._most, codes, [_code(size), skew], changed, *map(_towards_zero, buffers)
+        return np.concatenate(parts).astype(np.int64).view(np.uint64)
+
+    def open(
+        self,
+        sums: Sequence[np.ndarray],
+        nodes: int,
+        buffers: Tensor,
+        weight: float,
+        pull: tuple[Tensor, float] | None,
+    ) -> Opened:
+        """Add the mean of so many nodes to z and the common `buffers`. `weight` is 0 unless this is one.
+
+        `pull` is a vector and a factor, with which that gets the mean less this node's own update.
+        """
+        whole, codes, changed, moves = (each.view(np.int64) / nodes for each in sums)
+        mean, averaged = (whole - self._most) * self._steps(), self._travelling()
+        self.subspace.add(mean, self.z, 1.0)
+        if weight:
+            self.subspace.add(self._own, self.accumulator, -1 / weight)
+            self.apart = float(np.linalg.norm(mean - self._own))
+            if pull:
+                self.subspace.add(mean - self._own, pull[0], pull[1] * (1 + 2 * self.skew))
+        pieces = torch.from_numpy(moves * _UNIT).split([span.stop - span.start for span in averaged] or [0])
+        for span, move in zip(averaged, pieces, strict=False):
+            buffers[span] = buffers[span].double() + move
+        self._codes.copy_(torch.from_numpy(codes[:-2].clip(0, 255)))
+        self._moving |= torch.from_numpy(changed > 0)
+        count = int.from_bytes(self.chain[:6], "big") + nodes
+        self._link(count, self.chain + sums[0].astype("<u8").tobytes())
+        self.subspace.turn(mean, self.chain)
+        return Opened(float(_value(min(codes[-2], 255))), min(255, round(codes[-1])), averaged)
+
+    def restart(self) -> None:
+        super().restart()
+        self._reset()
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"public": list(map(kept, self.public()))}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        for tensor, saved in zip(self.public(), state["public"], strict=True):
+            tensor.copy_(saved)
+
+    def _reset(self) -> None:
+        self._codes.fill_(float(_code(_FIRST_PEAK)))
+        self._moving.zero_()
+        self._link(0, str(self.context.seed).encode())
+        self.subspace.turn(None, self.chain)
+
+    def _link(self, count: int, news: bytes) -> None:
+        chain = (count % 2**48).to_bytes(6, "big") + hashlib.sha256(news).digest()[:10]
+        self._chain.copy_(torch.frombuffer(bytearray(chain), dtype=torch.uint8))
+
+    def _steps(self) -> np.ndarray:
+        """With more bits, the range grows too, so that a node with larger steps is clipped less."""
+        headroom = _HEADROOM * 2 ** ((self._bits - _LEAST_BITS) / 3)
+        return np.repeat(_value(self._codes.numpy()) * headroom / self._most, self.subspace.runs)
+
+    def _travelling(self) -> list[slice]:
+        return [span for span, moves in zip(self._spans, self._moving.tolist(), strict=True) if moves]
+
+
+def _carry(nodes: int) -> int:
+    """The bits that a sum needs beyond those of its terms."""
+    return math.ceil(math.log2(nodes))
+
+
+def _code(value: Any) -> Any:
+    return np.rint(_PER_OCTAVE * (np.log2(np.maximum(value, 2.0**_LOWEST)) - _LOWEST)).clip(0, 255)
+
+
+def _value(code: Any) -> Any:
+    return np.exp2(code / _PER_OCTAVE + _LOWEST)
+
+
+def _towards_zero(moves: np.ndarray) -> np.ndarray:
+    """So that a variance never overshoots. The sum of 4,096 fits 64 bits."""
+    return np.trunc(moves).clip(-(2.0**50), 2.0**50)
