@@ -17,8 +17,12 @@ RunFolders = Annotated[
     list[Path],
     typer.Argument(
         metavar="RUN_DIR...",
-        help="Run folders, or log folders of decentralizepy. The machines of one run are merged.",
+        help="Folders of runs or sweeps, or logs of decentralizepy. The machines of one run are merged.",
     ),
+]
+Labels = Annotated[
+    list[str] | None,
+    typer.Option("--label", metavar="TEXT", help="Your name for a curve. Give one for each, in their order."),
 ]
 
 

@@ -33,13 +33,16 @@ class Curve:
         return np.nanmax(self.values, axis=0)
 
 
-def curve(run: Run, metric: str, most_points: int) -> Curve | None:
-    """None if no node logged `metric`. A node that has stopped counts in no later point."""
+def curve(run: Run, metric: str, most_points: int, among: np.ndarray | None = None) -> Curve | None:
+    """None if no node logged `metric`. A node that has stopped counts in no later point.
+
+    Time counts from the start of the first round. Curves `among` the same rounds have the same points.
+    """
     logged = {node: _logged(history, metric) for node, history in run.nodes.items()}
     logged = {node: pair for node, pair in logged.items() if len(pair[0])}
     if not logged:
         return None
-    first, last = spans(np.unique(np.concatenate([rounds for rounds, _ in logged.values()])), most_points)
+    first, last = spans(logged_rounds(run, metric) if among is None else among, most_points)
 
     def per_point(rounds: np.ndarray, values: np.ndarray) -> np.ndarray:
         points = last.searchsorted(rounds)
@@ -55,6 +58,12 @@ def curve(run: Run, metric: str, most_points: int) -> Curve | None:
         if known:
             x[axis] = per_point(*(np.concatenate(column) for column in zip(*known, strict=True)))
     return Curve(first, last, list(logged), np.array([per_point(*pair) for pair in logged.values()]), x)
+
+
+def logged_rounds(run: Run, metric: str) -> np.ndarray:
+    """Those in which any node logged `metric`."""
+    rounds = [_logged(history, metric)[0] for history in run.nodes.values()]
+    return np.unique(np.concatenate([np.empty(0, np.int64), *rounds]))
 
 
 def layer_shares(histories: Sequence[SharedHistory], most_points: int) -> tuple[np.ndarray, ...]:
@@ -87,4 +96,6 @@ def _place(history: NodeHistory, rounds: np.ndarray, source: str | None) -> np.n
     if source is None:
         return rounds.astype(float)
     known, totals = _logged(history, source)
+    if source == "time":
+        totals = np.maximum(totals - history.began, 0)  # a score may be logged before the first round
     return np.interp(rounds, known, totals, left=0) if len(known) else None

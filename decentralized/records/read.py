@@ -19,20 +19,31 @@ from decentralized.records.folder import NodeFolder, RunFolder, read_versioned
 from decentralized.records.metrics import read_rows
 from decentralized.records.run import LoggedEvent, NodeHistory, Run, SharedHistory, number, parse_layers
 from decentralized.records.shared import ACCUMULATED, COUNTS, INDICES, LAYERS, LAYOUT
+from decentralized.records.sweep import SweepFolder
 from decentralized.settings import flatten
 from decentralized.textfile import read_toml
 
 
 def read_runs(paths: Sequence[Path | str]) -> list[Run]:
-    """One distinctly named `Run` per folder, except that the machines of one run are merged."""
+    """One distinctly named `Run` per run folder. A sweep gives its runs, and a run's machines are merged."""
     groups: list[list[Run]] = []
-    for run in map(read_run, paths):
+    for run in (run for path in paths for run in _read_all(path)):
         group = next((group for group in groups if _belongs(run, group)), None)
         if group is None:
             groups.append([run])
         else:
             group.append(run)
     return _name_apart([_merge(group) for group in groups])
+
+
+def _read_all(path: Path | str) -> list[Run]:
+    sweep = SweepFolder(path)
+    if sweep.exists():
+        runs = [read_run(folder) for folder in sweep.runs()]
+    else:
+        runs, sweep = [read_run(path)], SweepFolder(Path(path).resolve().parent)
+    points = sweep.points()
+    return [replace(run, point=points.get(run.name, {})) for run in runs]
 
 
 def read_run(path: Path | str) -> Run:
@@ -61,31 +72,58 @@ def _read_ours(folder: RunFolder) -> Run:
     ):
         raise InputError(f"{folder.summary}: `nodes` should be a list of objects with an id")
     results = {entry["id"]: entry for entry in entries}
+    nodes = {
+        node: _read_node(folder.node(node), results.get(node, {}))
+        for node in sorted({*results, *folder.node_ids()})
+    }
     return Run(
         folder.path.resolve().name,
         folder.path,
         str(summary.get("status", "unknown")),
-        {
-            node: _read_node(folder.node(node), results.get(node, {}))
-            for node in sorted({*results, *folder.node_ids()})
-        },
+        _on_one_clock(nodes),
         summary,
         flatten(read_toml(folder.experiment)) if folder.experiment.is_file() else {},
         folder.graph if folder.graph.is_file() else None,
+        _read_names(folder.names),
     )
+
+
+def _read_names(path: Path) -> list[str]:
+    names = read_versioned(path).get("names") if path.is_file() else []
+    if not isinstance(names, list):
+        raise InputError(f"{path}: `names` should be a list")
+    return list(map(str, names))
+
+
+def _on_one_clock(nodes: dict[int, NodeHistory]) -> dict[int, NodeHistory]:
+    """A node that joined late ends its first round when the others end that round."""
+    timed = [node for node in nodes.values() if {"bytes_sent", "time"} <= node.columns.keys()]
+    firsts = [int(node.rounds[~np.isnan(node.columns["bytes_sent"])][0]) for node in timed]
+    opening = min(firsts, default=0)
+    founders = [node for node, first in zip(timed, firsts, strict=True) if first == opening]
+
+    def elapsed(node: NodeHistory, round: int) -> float:
+        return float(np.interp(round, node.rounds, node.columns["time"], right=np.nan)) - node.began
+
+    for node, first in zip(timed, firsts, strict=True):
+        if first > opening and (known := list(filter(math.isfinite, (elapsed(f, first) for f in founders)))):
+            node.began += elapsed(node, first) - float(np.median(known))
+    return nodes
 
 
 def _read_node(folder: NodeFolder, result: dict[str, Any]) -> NodeHistory:
     values: dict[str, dict[int, float]] = defaultdict(dict)
     events = []
     weights: dict[int, float] = defaultdict(float)
-    mixes = 0
+    mixes, began = 0, math.nan
     for row in read_rows(folder.metrics):
         round = row.pop("round")
         if "event" in row:
             neighbour = row["neighbour"] if type(row.get("neighbour")) is int else None
             events.append(LoggedEvent(round, str(row["event"]), neighbour, str(row.get("detail") or "")))
             continue
+        if math.isnan(began) and (phases := [row[key] for key in row if key.startswith("seconds_")]):
+            began = number(row.get("time")) - sum(map(number, phases)) if "bytes_sent" in row else began
         for metric, value in row.items():
             if math.isfinite(number(value)):
                 values[metric][round] = value
@@ -100,6 +138,7 @@ def _read_node(folder: NodeFolder, result: dict[str, Any]) -> NodeHistory:
         weights={neighbour: total / mixes for neighbour, total in weights.items()},
         result=result,
         shared=partial(read_shared, folder),
+        began=began if math.isfinite(began) else 0.0,
     )
 
 
@@ -180,7 +219,7 @@ def _merge(parts: list[Run]) -> Run:
         first,
         name=" + ".join(names) if len(names) <= 2 else f"{names[0]} + {len(names) - 1} more",
         status=status,
-        nodes=dict(sorted((node, history) for part in parts for node, history in part.nodes.items())),
+        nodes=_on_one_clock(dict(sorted(pair for part in parts for pair in part.nodes.items()))),
         # The other entries of a summary describe one machine only.
         summary={
             "run_id": first.summary["run_id"],

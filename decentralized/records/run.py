@@ -51,6 +51,7 @@ class NodeHistory:
     weights: dict[int, float] = field(default_factory=dict)  # what each neighbour got, over all rounds
     result: dict[str, Any] = field(default_factory=dict)  # its entry in summary.json
     shared: Callable[[], SharedHistory | None] = lambda: None
+    began: float = 0.0  # the `time` at which the run's first round began, on this node's clock
 
     @classmethod
     def from_values(cls, values: dict[str, dict[int, float]]) -> Self:
@@ -66,6 +67,12 @@ class NodeHistory:
     @property
     def last_round(self) -> int:
         return int(self.rounds.max(initial=0))
+
+    @property
+    def seconds(self) -> float | None:
+        """From the start of the run's first round until this node last logged."""
+        times = self.columns.get("time", np.empty(0))
+        return max(float(np.nanmax(times)) - self.began, 0.0) if np.isfinite(times).any() else None
 
     def latest(self, metric: str) -> float | None:
         """The summary's value of `metric`, or else the last one logged."""
@@ -85,6 +92,17 @@ class Run:
     summary: dict[str, Any] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)  # by `table.key`
     graph: Path | None = None
+    names: list[str] = field(default_factory=list)  # by id, if the graph's file called the nodes otherwise
+    point: dict[str, Any] = field(default_factory=dict)  # in a sweep: its variant, and its values of the grid
+
+    def node_name(self, node: int) -> str:
+        return self.names[node] if 0 <= node < len(self.names) else str(node)
+
+    @property
+    def seconds(self) -> float | None:
+        """How long it has trained, without the start-up."""
+        known = (node.seconds for node in self.nodes.values())
+        return max((seconds for seconds in known if seconds is not None), default=None)
 
     @property
     def metrics(self) -> list[str]:
