@@ -19,9 +19,12 @@ app = typer.Typer(
     no_args_is_help=True,
 )
 
-_FORMATS = ".edges, .txt, .edgelist, .csv, .tsv, .adj, .adjlist or .graphml"
+_FORMATS = ".edges, .txt, .edgelist, .csv, .tsv, .adj, .adjlist, .graphml or .gml"
 
-GraphFile = Annotated[Path, typer.Argument(metavar="FILE", help="An edge list, adjacency list or GraphML.")]
+GraphFile = Annotated[
+    Path,
+    typer.Argument(metavar="FILE", help="A list of edges or neighbours, a matrix, GraphML, GML and others."),
+]
 GraphOut = Annotated[Path, flags.output("FILE", f"Ends in {_FORMATS}.")]
 
 
@@ -61,15 +64,17 @@ def info(
     Example:
       decentralized graph info regular.edges --json
     """
-    from decentralized.topology import describe
+    from decentralized.topology import describe, node_names
 
-    facts = describe(_read(file))
+    facts = describe(graph := _read(file))
     if as_json:
         print(json.dumps(dataclasses.asdict(facts)))
         return
     degrees = " to ".join(map(str, sorted({facts.min_degree, facts.max_degree})))
     bounds = "" if facts.diameter_exact else f" to {facts.diameter_at_most} (bounds)"
     print(f"nodes         {facts.nodes}")
+    if names := node_names(graph):
+        print(f"names         from {names[0]!r:.40} (node 0) to {names[-1]!r:.40} (node {len(names) - 1})")
     print(f"edges         {facts.edges}")
     print(f"degree        {degrees}")
     print(f"connected     {'yes' if facts.connected else f'no, {facts.parts} parts'}")
@@ -102,10 +107,13 @@ def convert(file: GraphFile, out: GraphOut) -> None:
     Example:
       decentralized graph convert regular.edges -o regular.graphml
     """
-    from decentralized.topology.files import check_graph_name
+    from decentralized.topology import node_names
+    from decentralized.topology.files import KEEP_NAMES, check_graph_name
 
     check_graph_name(out)
-    _write(_read(file), out)
+    _write(graph := _read(file), out)
+    if node_names(graph) and out.suffix.lower() not in KEEP_NAMES:
+        print(f"its nodes are numbered from 0; {' and '.join(KEEP_NAMES)} would keep their names")
 
 
 def _read(file: Path) -> "nx.Graph":

@@ -30,8 +30,9 @@ from decentralized.protocol.settings import NetworkSettings
 from decentralized.records.checkpoints import Checkpoints
 from decentralized.records.earlier import ResumeError, has_result, retire_result
 from decentralized.records.folder import NodeFolder, RunFolder
+from decentralized.records.graph import save_graph
 from decentralized.records.summary import read_result, summarize
-from decentralized.topology import GraphSettings, OpenGraph, Schedule, write_graph
+from decentralized.topology import GraphSettings, OpenGraph, Schedule
 from decentralized.transport.invites import Invite
 
 KEYS_VARIABLE = "DECENTRALIZED_KEYS"
@@ -103,7 +104,7 @@ class Start:
         addresses, keyring = meet(id, schedule, keys, flags.insecure, processes) if nodes > 1 else ({}, None)
         if run := self._run:
             folder = _take_folder(run, id, resuming)
-            write_graph(schedule.graph, run.graph)
+            save_graph(run, schedule.graph)
         host = SocketHost(id, schedule, self._seed, addresses, keyring, progress.ended, started_at)
         return NodeConfig(id, schedule, self._seed, folder, progress, host)
 

@@ -1,6 +1,7 @@
 """A picture of a graph."""
 
 from pathlib import Path
+from typing import Any
 
 import networkx as nx
 import numpy as np
@@ -9,6 +10,8 @@ from matplotlib.collections import LineCollection
 from matplotlib.ticker import MaxNLocator
 
 from decentralized.plots.figure import figure
+from decentralized.plots.labels import shorten
+from decentralized.topology import node_names
 from decentralized.topology.layout import layout
 from decentralized.topology.specs import sorted_links
 
@@ -22,7 +25,7 @@ def plot_graph(graph: nx.Graph, path: Path, title: str = "") -> None:
 
 
 def draw_graph(axes: Axes, graph: nx.Graph, title: str = "") -> None:
-    """Nodes are coloured by degree where degrees differ, and carry their ids where there is room."""
+    """Nodes are coloured by degree where degrees differ, and carry their names where there is room."""
     n, positions = len(graph), layout(graph)
     links = np.array(sorted_links(graph), dtype=int).reshape(-1, 2)
     caption = f"{n:,} nodes, {len(links):,} edges"
@@ -45,5 +48,17 @@ def draw_graph(axes: Axes, graph: nx.Graph, title: str = "") -> None:
         dots.set(array=degrees, cmap="Wistia", facecolor=None, clim=(degrees.min(), degrees.max()))
         axes.figure.colorbar(dots, ax=axes, label="neighbours", shrink=0.4, ticks=MaxNLocator(integer=True))
     if n <= MAX_LABELS:
-        for node in range(n):
-            axes.text(x[node], y[node], str(node), ha="center", va="center_baseline", size=0.45 * diameter)
+        _label(axes, positions, node_names(graph) or list(map(str, range(n))), diameter)
+
+
+def _label(axes: Axes, positions: np.ndarray, names: list[str], diameter: float) -> None:
+    """Inside the dots if all names fit there, and else above them."""
+    fits = max(map(len, names)) <= 3
+    above: dict[str, Any] = {"xytext": (0, diameter / 2 + 1), "textcoords": "offset points", "va": "bottom"}
+    above |= {
+        "size": np.clip(0.45 * diameter, 5.5, 9),
+        "bbox": {"fc": "w", "alpha": 0.7, "lw": 0, "pad": 0.5},
+    }
+    style = {"va": "center_baseline", "size": 0.45 * diameter} if fits else above
+    for name, (x, y) in zip(names, positions, strict=True):
+        axes.annotate(shorten(name, 24), (x, y), ha="center", **style)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -92,6 +93,8 @@ def _settings(run: Run) -> dict[str, str]:
     settings = {key: _text(values[key]) for key in order if key != "seed"}
     if "script.args" in settings:
         settings["script.args"] = _SEED_FLAG.sub("", _arguments(run)).strip()
+    if "graph.file" in settings and run.graph:  # two files may have one name
+        settings["graph"] = f"{zlib.crc32(run.graph.read_bytes()):08x}"
     return settings
 
 

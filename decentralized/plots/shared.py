@@ -26,7 +26,8 @@ def plot_shared(runs: Sequence[Run], path: Path, *, node: int | None = None) -> 
     with figure(path, 12, 7.2 * len(runs)) as drawing:
         blocks = drawing.subfigures(len(runs), squeeze=False)[:, 0]
         for block, run, (node, history) in zip(blocks, runs, chosen, strict=True):
-            _draw_block(block, f"{labels.shorten(run.name, 60)}, node {node}", history)
+            name = f" ({labels.shorten(run.node_name(node), 30)})" if run.names else ""
+            _draw_block(block, f"{labels.shorten(run.name, 60)}, node {node}{name}", history)
 
 
 def _choose(run: Run, wanted: int | None) -> tuple[int, SharedHistory]:

@@ -42,7 +42,7 @@ class RunFolder:
         self.summary = self.path / "summary.json"
         self.experiment = self.path / "experiment.toml"
         self.graph = self.path / "graph.edges"
-        self.names = self.path / "names.json"  # what the graph's file called the nodes
+        self.names = self.path / "names.json"  # of the graph's file, and of its nodes
         self.nodes = self.path / "nodes"
         self.private = self.path / "private"  # in an open network: the site's keys
 

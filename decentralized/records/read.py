@@ -76,23 +76,28 @@ def _read_ours(folder: RunFolder) -> Run:
         node: _read_node(folder.node(node), results.get(node, {}))
         for node in sorted({*results, *folder.node_ids()})
     }
+    settings = flatten(read_toml(folder.experiment)) if folder.experiment.is_file() else {}
+    file, names = _read_names(folder.names)
+    if file and "graph.file" in settings:
+        settings["graph.file"] = file  # in place of the folder's copy, which has one name in all runs
     return Run(
         folder.path.resolve().name,
         folder.path,
         str(summary.get("status", "unknown")),
         _on_one_clock(nodes),
         summary,
-        flatten(read_toml(folder.experiment)) if folder.experiment.is_file() else {},
+        settings,
         folder.graph if folder.graph.is_file() else None,
-        _read_names(folder.names),
+        names,
     )
 
 
-def _read_names(path: Path) -> list[str]:
-    names = read_versioned(path).get("names") if path.is_file() else []
-    if not isinstance(names, list):
+def _read_names(path: Path) -> tuple[str, list[str]]:
+    """Of the graph's file, and of its nodes."""
+    content = read_versioned(path) if path.is_file() else {}
+    if not isinstance(names := content.get("names", []), list):
         raise InputError(f"{path}: `names` should be a list")
-    return list(map(str, names))
+    return str(content.get("file", "")), list(map(str, names))
 
 
 def _on_one_clock(nodes: dict[int, NodeHistory]) -> dict[int, NodeHistory]:

@@ -12,10 +12,11 @@ from decentralized.errors import InputError
 from decentralized.peer.charter import is_unused
 from decentralized.records.earlier import earlier_summary, has_content
 from decentralized.records.folder import RunFolder
+from decentralized.records.graph import save_graph
 from decentralized.runner.experiment import Experiment
 from decentralized.runner.options import Options
 from decentralized.settings import flatten
-from decentralized.topology import read_graph, write_graph
+from decentralized.topology import read_graph
 
 _GRAPH = ("graph.file", "graph.spec", "graph.nodes")  # the graphs themselves are compared
 _MAY_CHANGE = (
@@ -53,7 +54,7 @@ def lock_run(
         if check:
             check(folder)
     if graph is not None:
-        write_graph(graph, folder.graph)
+        save_graph(folder, graph)
     write_experiment(folder, tables)
     return folder
 
@@ -63,7 +64,9 @@ def holds_a_run(folder: RunFolder) -> bool:
     if folder.experiment.is_file():
         return True
     names = {path.name for path in folder.path.glob("[!.]*")}
-    return folder.nodes.is_dir() and (bool(folder.node_ids()) or names <= {"nodes", folder.graph.name})
+    return folder.nodes.is_dir() and (
+        bool(folder.node_ids()) or names <= {"nodes", folder.graph.name, folder.names.name}
+    )
 
 
 def write_experiment(folder: RunFolder, tables: Mapping[str, Any]) -> None:

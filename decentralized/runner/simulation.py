@@ -18,6 +18,7 @@ from decentralized.peer.node import Node, launched
 from decentralized.peer.progress import ProgressTable
 from decentralized.peer.rank import environment
 from decentralized.records.folder import NodeFolder, RunFolder
+from decentralized.records.graph import save_graph
 from decentralized.records.summary import EXIT_CODES
 from decentralized.runner import limits
 from decentralized.runner.experiment import PEER_TABLES
@@ -26,7 +27,7 @@ from decentralized.settings import plain
 from decentralized.simulator.network import Simulation
 from decentralized.simulator.node import Killed, SimulatedNode
 from decentralized.simulator.settings import SimulationSettings
-from decentralized.topology import OpenGraph, write_graph
+from decentralized.topology import OpenGraph
 
 T = TypeVar("T")
 
@@ -93,7 +94,7 @@ def simulate(
     try:
         if run:
             if not schedule.is_open:
-                write_graph(schedule.graph, run.graph)
+                save_graph(run, schedule.graph)
             run.write_summary({"status": "running"})
         for node in range(nodes):
             network.start(node)

@@ -2,6 +2,7 @@
 
 from decentralized.topology.files import read_graph, write_graph
 from decentralized.topology.measures import describe, disconnection_warning
+from decentralized.topology.names import node_names
 from decentralized.topology.open import OpenGraph
 from decentralized.topology.schedule import Schedule, Static
 from decentralized.topology.settings import GraphSettings
@@ -15,6 +16,7 @@ __all__ = [
     "describe",
     "disconnection_warning",
     "make_graph",
+    "node_names",
     "read_graph",
     "write_graph",
 ]

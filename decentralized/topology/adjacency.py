@@ -13,8 +13,10 @@ import networkx as nx
 
 from decentralized.errors import InputError
 from decentralized.textfile import line_error, numbered_lines
+from decentralized.topology.counts import counted, stated_totals
 from decentralized.topology.edgelist import FIELD, MAX_HEADINGS, is_heading, node_id, stated_count
-from decentralized.topology.specs import MAX_EDGES, MAX_NODES, from_links
+from decentralized.topology.names import numbered
+from decentralized.topology.specs import MAX_EDGES, MAX_NODES, Link, from_links
 
 _LABEL = re.compile(r"\d+\s*:")
 
@@ -35,13 +37,21 @@ def parse(text: str, path: str | Path) -> nx.Graph:
 
     if count is not None and count > highest:
         owned = _assign(count, rows, mentioned, path)
-        return from_links(count, ((u, v) for u, ids in owned.items() for v in ids))
+        return from_links(count, _links(owned))
 
     # No count line, or else a first line that is node 0's only neighbour. Symmetry proves the reading.
     lists = ([] if count is None else [[count]]) + [row.ids for row in filled]
     owners = sorted({node for ids in lists for node in ids})
     if lists and len(owners) == len(lists) and _symmetric(owned := dict(zip(owners, lists, strict=True))):
-        return from_links(owners[-1] + 1, ((u, v) for u, ids in owned.items() for v in ids))
+        places = [0] * (count is not None) + [
+            at + (count is not None) for at, row in enumerate(rows) if row.ids
+        ]
+        nodes = range(owners[-1] + 1) if places == owners else owners  # with blank lines for the others
+        return numbered(nodes, _links(owned))
+    if count == len(filled) == len(mentioned):  # numbered from 1, or with gaps
+        owned = {node: row.ids for node, row in zip(mentioned, filled, strict=True)}
+        if _symmetric(owned):
+            return numbered(mentioned, _links(owned))
     if not filled:
         raise InputError(f"{path}: holds no graph")
     if count is not None:
@@ -54,19 +64,28 @@ def parse(text: str, path: str | Path) -> nx.Graph:
 
 
 def parse_labelled(text: str, path: str | Path) -> nx.Graph:
-    _, rows = _read_rows(text, path, counted=False)
+    _, rows = _read_rows(text, path, has_count=False)
     filled = [row for row in rows if row.ids]
     if not filled:
         raise InputError(f"{path}: holds no graph")
+    first, *others = filled
+    ids = {node for row in others for node in row.ids}
+    if first.ids == [len(ids)] and len(ids) not in ids and ids:
+        cause = "this may be an isolated node, or the number of nodes. Move a node down, or remove a number."
+        raise line_error(path, first.line, cause)
+    if len(first.ids) == 2:
+        links = [(row.ids[0], v) for row in others for v in row.ids[1:]]
+        if count := stated_totals((first.ids[0], first.ids[1]), None, links, path, first.line):
+            return _labelled(count, others, path)
     return _labelled(None, filled, path)
 
 
-def _read_rows(text: str, path: str | Path, counted: bool = True) -> tuple[int | None, list[_Row]]:
+def _read_rows(text: str, path: str | Path, has_count: bool = True) -> tuple[int | None, list[_Row]]:
     count, headings, entries = None, 0, 0
     rows: list[_Row] = []
     for line, row in numbered_lines(text, keep_blank=True):
         if not entries:
-            if counted and count is None and (count := stated_count(row, path, line)) is not None:
+            if has_count and count is None and (count := stated_count(row, path, line)) is not None:
                 rows.clear()  # blank lines above the count are nobody's
                 continue
             if row and headings < MAX_HEADINGS and is_heading(row):
@@ -93,16 +112,18 @@ def _assign(count: int, rows: list[_Row], mentioned: list[int], path: str | Path
     raise line_error(path, last, f"the file states {count} nodes, but has {len(lists)} lines of neighbours")
 
 
+def _links(owned: dict[int, list[int]]) -> Iterator[Link]:
+    return ((u, v) for u, ids in owned.items() for v in ids)
+
+
 def _symmetric(owned: dict[int, list[int]]) -> bool:
-    pairs = {(u, v) for u, ids in owned.items() for v in ids}
+    pairs = set(_links(owned))
     return all(u != v and (v, u) in pairs for u, v in pairs)
 
 
 def _labelled(count: int | None, rows: list[_Row], path: str | Path) -> nx.Graph:
-    needed = 1 + max(max(row.ids) for row in rows)
-    if count is not None and needed > count:
-        raise _beyond_count(count, rows, path)
-    return from_links(count or needed, ((row.ids[0], v) for row in rows for v in row.ids[1:]))
+    links = [(row.ids[0], v) for row in rows for v in row.ids]  # the loop keeps an isolated node
+    return counted(count, links, [row.line for row in rows for _ in row.ids], path)
 
 
 def _beyond_count(count: int, rows: list[_Row], path: str | Path) -> InputError:

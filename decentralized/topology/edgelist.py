@@ -1,31 +1,38 @@
-"""Edge lists: an optional line with the number of nodes, then a pair of node ids per line.
+"""Edge lists: an optional line of counts, then a pair of node ids per line.
 
 Adjacency lists have the same headings, count line and node ids.
 """
 
 import itertools
 import re
+from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import networkx as nx
 
 from decentralized.errors import InputError
 from decentralized.textfile import line_error, numbered_lines, split_fields
-from decentralized.topology.specs import MAX_EDGES, MAX_NODES, Link, from_links, sorted_links
+from decentralized.topology.cells import END_COLUMNS, as_number, end_columns
+from decentralized.topology.counts import counted, stated_totals
+from decentralized.topology.specs import MAX_EDGES, MAX_NODES, Link, sorted_links
 
 MAX_HEADINGS = 10
 FIELD = re.compile(r"[^\s,;|:\"'\[\]]+")
 
-_WHOLE = re.compile(r"\+?(\d{1,18})(?:[.,]0{1,2})?")  # a table of floats writes node 3 as 3.0
+_WHOLE = re.compile(r"\+?(\d{1,30})(?:[.,]0{1,2})?")  # a table of floats writes node 3 as 3.0
 _SCIENTIFIC = re.compile(r"\d(?:\.\d{1,20})?[eE]\+\d\d?")  # and numpy.savetxt as 3.000e+00
 _NAMED_COUNT = re.compile(r"(?:n|nodes)[\s:=,;]+(\d{1,18})|(\d{1,18})\s+nodes", re.IGNORECASE)
-_END_COLUMNS = [("source", "target"), ("src", "dst"), ("from", "to"), ("u", "v"), ("node1", "node2")]
 _LEADING_COLUMNS = {"", "id", "index", "edge", "weight"}  # pandas leaves its index column unnamed
-_PAIR = re.compile(r"(\d{1,6})[ \t,;](\d{1,6})")
+_PAIR = re.compile(r"(\d{1,9})[ \t,;](\d{1,9})")
 _UNNAMED_INDEX = re.compile(r"\A(?=\t[^\W\d]+\t)")  # in a TSV, where it would be stripped as an indent
 _DECORATION = re.compile(r"\{.*|<?-[->]|[()\[\]]")  # networkx's attributes, arrows and brackets
+_TOO_WIDE = (
+    "{} columns are too many for an edge and its weight. Name two of them source and target in a header, "
+    "or if these are lists of neighbours, name the file .adj or .adjlist."
+)
 
 
 def whole_number(field: str) -> int | None:
@@ -39,9 +46,7 @@ def whole_number(field: str) -> int | None:
 def node_id(field: str, path: str | Path, line: int) -> int:
     node = whole_number(field)
     if node is None:
-        raise line_error(path, line, f"{field!r:.40} is not a node id. Nodes are numbered 0, 1, 2 and so on.")
-    if node >= MAX_NODES:
-        raise line_error(path, line, f"node {node} is past the limit of {MAX_NODES:,} nodes")
+        raise line_error(path, line, f"{field!r:.40} is not a node id: this file's nodes are whole numbers")
     return node
 
 
@@ -76,42 +81,48 @@ class _Layout:
     named_columns: int = 0
 
 
+class _Extra(NamedTuple):
+    """What follows the two ends of an edge."""
+
+    line: int
+    columns: int
+    weight: float | None
+
+
 def parse(text: str, path: str | Path) -> nx.Graph:
     layout, rows = _read_top(numbered_lines(_UNNAMED_INDEX.sub("index", text, count=1)), path)
     plain = layout.ends == (0, 1)
     links: list[Link] = []
-    highest, highest_line, first_line = -1, 0, 0
+    lines = array("L")
+    extras: list[_Extra] = []
     for line, row in rows:
-        pair = plain and _PAIR.fullmatch(row)  # nearly every line, at a fraction of the cost
-        u, v = (int(pair[1]), int(pair[2])) if pair else _read_link(row, layout, path, line)
-        if u > highest or v > highest:
-            highest, highest_line, first_line = max(u, v), line, first_line or line
-        links.append((u, v))
+        if plain and (pair := _PAIR.fullmatch(row)):  # nearly every line, at a fraction of the cost
+            links.append((int(pair[1]), int(pair[2])))
+        else:
+            link, rest = _read_link(row, layout, path, line)
+            links.append(link)
+            extras += [_Extra(line, len(rest), as_number(rest[0]))] if rest else []
+        lines.append(line)
         if len(links) > 2 * MAX_EDGES:
             raise line_error(path, line, f"more than the limit of {MAX_EDGES:,} edges")
 
     if not links and not layout.count:
         raise InputError(f"{path}: holds no graph. Write one edge per line, as in '0 1'.")
-    if layout.count is None and _may_be_totals(links):
+    if extras and not layout.named_columns:
+        _refuse_lists(text, links, extras, path)
+    count, lowest = layout.count, 0
+    if count is None:
+        third = extras[0].weight if extras and extras[0].line == lines[0] else None
+        if count := stated_totals(links[0], third, links[1:], path, lines[0]):
+            links, lines, lowest = links[1:], lines[1:], int(third is not None)  # Matrix Market counts from 1
+    graph = counted(count, links, lines, path, lowest)
+    if {extra.weight for extra in extras} == {0, 1} and len(graph) > 2 and nx.density(graph) == 1:
         raise line_error(
             path,
-            first_line,
-            "this may be an edge, or the numbers of nodes and edges. "
-            "Put the number of nodes alone on a line: above an edge, or in place of the two numbers.",
+            next(extra.line for extra in extras if extra.weight == 0),
+            "every pair has a 0 or a 1, so a 0 may mean no edge. Remove these lines, or the weights.",
         )
-    if plain and _may_be_ring_of_lists(text):
-        raise line_error(
-            path,
-            first_line,
-            "these may be edges with weights, or nodes with their two neighbours. "
-            "Remove the weights, or name the file .adjlist.",
-        )
-    if layout.count in (None, highest) and _counts_from_one(links, highest):
-        return from_links(highest, ((u - 1, v - 1) for u, v in links))
-    if layout.count is not None and highest >= layout.count:
-        cause = f"there is no node {highest}: line {layout.count_line} states {layout.count} nodes"
-        raise line_error(path, highest_line, cause)
-    return from_links(layout.count or highest + 1, links)
+    return graph
 
 
 def _read_top(rows: Iterator[tuple[int, str]], path: str | Path) -> tuple[_Layout, Iterator[tuple[int, str]]]:
@@ -129,43 +140,41 @@ def _read_top(rows: Iterator[tuple[int, str]], path: str | Path) -> tuple[_Layou
 
 def _is_damaged_edge(row: str, header: str) -> bool:
     """Such as `NaN,1` right below `source,target`, which would pass for another heading."""
-    return tuple(split_fields(header.lower())[:2]) in _END_COLUMNS and bool(re.search(r"\d", row))
+    return tuple(split_fields(header.lower())[:2]) in END_COLUMNS and bool(re.search(r"\d", row))
 
 
 def _name_columns(layout: _Layout, header: str, first_row: str) -> None:
     names, cells = split_fields(header.lower()), split_fields(first_row)
     if len(names) == len(cells) > 2 and names[0] in _LEADING_COLUMNS:
         layout.ends = 1, 2
-    for source, target in _END_COLUMNS:
-        if source in names and target in names and len(names) <= len(cells):
-            layout.ends, layout.named_columns = (names.index(source), names.index(target)), len(names)
+    if (ends := end_columns(names)) and len(names) <= len(cells):
+        layout.ends, layout.named_columns = ends, len(names)
 
 
-def _read_link(row: str, layout: _Layout, path: str | Path, line: int) -> Link:
+def _read_link(row: str, layout: _Layout, path: str | Path, line: int) -> tuple[Link, list[str]]:
+    """And the fields after it."""
     fields = split_fields(_DECORATION.sub(" ", row))
-    if len(fields) <= max(layout.ends):
+    if len(fields) <= max(layout.ends) or row.count("(") > 1:
         raise line_error(path, line, f"an edge needs two node ids, as in '0 1', not {row!r:.40}")
     u, v = (node_id(fields[column], path, line) for column in layout.ends)
     rest = fields[max(layout.ends) + 1 :]
-    if len(fields) > layout.named_columns and len(rest) > 1:
+    if len(fields) > layout.named_columns and len(rest) > (1 if layout.named_columns else 2):
+        raise line_error(path, line, _TOO_WIDE.format(len(fields)))
+    return (u, v), rest
+
+
+def _refuse_lists(text: str, links: list[Link], extras: list[_Extra], path: str | Path) -> None:
+    """Edges may have a weight and a time. Lists differ in length, or give each node one line."""
+    wide = [extra for extra in extras if extra.columns == 2]
+    if wide and (len(wide) < len(links) or len({u for u, _ in links}) == len(links) or len(links) <= 5):
+        raise line_error(path, wide[0].line, _TOO_WIDE.format(4))
+    if _may_be_ring_of_lists(text):
         raise line_error(
             path,
-            line,
-            f"{len(fields)} columns are too many for an edge and its weight. "
-            "If these are lists of neighbours, name the file .adj or .adjlist.",
+            extras[0].line,
+            "these may be edges with weights, or nodes with their two neighbours. "
+            "Remove the weights, or name the file .adjlist.",
         )
-    if len(rest) == 1 and layout.named_columns <= 3 and re.fullmatch(r"0+([.,]0*)?", rest[0]) and u != v:
-        raise line_error(path, line, "a weight of 0 may mean no edge. Remove the weight, or the line.")
-    return u, v
-
-
-def _may_be_totals(links: list[Link]) -> bool:
-    """Whether the first line reads as well as the `nodes edges` line that some formats start with."""
-    nodes, edges = links[0]
-    if not edges or len(links) - 1 not in (edges, 2 * edges):  # each edge once, or in both directions
-        return False
-    ids = set(itertools.chain.from_iterable(links[1:]))
-    return nodes >= max(ids) + (0 in ids)  # numbered from 0 or from 1
 
 
 def _may_be_ring_of_lists(text: str) -> bool:
@@ -179,11 +188,6 @@ def _may_be_ring_of_lists(text: str) -> bool:
             return False
         lists[node] = others
     return len(lists) > 2 and all(u in lists.get(v, ()) and u != v for u in lists for v in lists[u])
-
-
-def _counts_from_one(links: list[Link], highest: int) -> bool:
-    ids = set(itertools.chain.from_iterable(links))
-    return 0 not in ids and len(ids) == highest
 
 
 def counted_lines(graph: nx.Graph) -> Iterator[str]:

@@ -1,23 +1,26 @@
-"""Graph files. The name's ending chooses the format."""
+"""Graph files. What a file holds chooses how it is read, and its name's ending how it is written."""
 
+import bz2
+import gzip
 import os
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import islice, product
 from pathlib import Path
 
 import networkx as nx
 
 from decentralized.atomic import output_file
 from decentralized.errors import InputError
-from decentralized.textfile import MIB, line_error, numbered_lines, read_text
-from decentralized.topology import adjacency, edgelist, graphml
-from decentralized.topology.edgelist import FIELD, MAX_HEADINGS, is_heading, whole_number
+from decentralized.textfile import MIB, decode_text, read_text
+from decentralized.topology import adjacency, edgelist, formats, graphml, matrix, named
+from decentralized.topology.specs import MAX_EDGES, MAX_NODES
 
 MAX_BYTES = 128 * MIB
-_CORNER = 20  # so many rows and columns tell a matrix, however large the file
+KEEP_NAMES = (".graphml", ".gml")
 
-_WRITERS: dict[str, Callable[[nx.Graph], Iterator[str]]] = {
+_PACKED: dict[str, Callable] = {".gz": gzip.open, ".gzip": gzip.open, ".bz2": bz2.open}
+_WRITERS: dict[str, Callable[[nx.Graph], Iterable[str]]] = {
     ".edges": edgelist.counted_lines,
     ".txt": edgelist.counted_lines,
     ".edgelist": edgelist.plain_lines,
@@ -26,21 +29,46 @@ _WRITERS: dict[str, Callable[[nx.Graph], Iterator[str]]] = {
     ".adj": adjacency.counted_lines,
     ".adjlist": adjacency.labelled_lines,
     ".graphml": graphml.lines,
+    ".gml": formats.gml_lines,
 }
 
 
 def read_graph(path: str | Path) -> nx.Graph:
-    """A file that is neither XML nor named as an adjacency list is read as an edge list."""
-    text = read_text(path, max_bytes=MAX_BYTES)
-    ending = Path(path).suffix.lower()
-    if ending == ".graphml" or text.lstrip().startswith("<"):
-        return graphml.parse(text, path)
-    _refuse_matrix(text, path)
-    if ending == ".adj":
-        return adjacency.parse(text, path)
-    if ending == ".adjlist":
-        return adjacency.parse_labelled(text, path)
-    return edgelist.parse(text, path)
+    """The graph is named after the file, and `node_names` gives what the file called its nodes."""
+    file = Path(path)
+    is_packed = file.suffix.lower() in _PACKED
+    ending = Path(file.stem if is_packed else file).suffix.lower()
+    if ending in (".gpickle", ".pickle", ".pkl"):
+        raise InputError(f"{path}: a pickle can run any code, so it is not read. Save the graph as GraphML.")
+    graph = _parse(_unpack(path) if is_packed else read_text(path, max_bytes=MAX_BYTES), ending, path)
+    if not graph:
+        raise InputError(f"{path}: holds no graph")
+    if len(graph) > MAX_NODES or graph.number_of_edges() > MAX_EDGES:
+        raise InputError(f"{path}: past the limit of {MAX_NODES:,} nodes and {MAX_EDGES:,} edges")
+    graph.name = file.name
+    return graph
+
+
+def _parse(text: str, ending: str, path: str | Path) -> nx.Graph:
+    if (graph := formats.parse(text, ending, path)) is not None:
+        return graph
+    if (graph := matrix.parse(text, path)) is not None:
+        return graph
+    if named.has_names(text):
+        return (named.parse_lists if ending in (".adj", ".adjlist") else named.parse_edges)(text, path)
+    lists = {".adj": adjacency.parse, ".adjlist": adjacency.parse_labelled}
+    return lists.get(ending, edgelist.parse)(text, path)
+
+
+def _unpack(path: str | Path) -> str:
+    try:
+        with _PACKED[Path(path).suffix.lower()](os.path.expanduser(path)) as file:  # noqa: PTH111
+            data = file.read(MAX_BYTES + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{path}: cannot unpack: {getattr(error, 'strerror', None) or error}") from None
+    if len(data) > MAX_BYTES:
+        raise InputError(f"{path}: unpacks to more than the limit of {MAX_BYTES // MIB} MiB")
+    return decode_text(data, path)
 
 
 def check_graph_name(path: str | Path) -> None:
@@ -54,32 +82,3 @@ def write_graph(graph: nx.Graph, path: str | Path) -> None:
     target = Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib raises for a name like ~g.edges)
     with output_file(target) as draft, draft.open("w", encoding="utf-8", newline="\n") as file:
         file.writelines(f"{line}\n" for line in _WRITERS[target.suffix.lower()](graph))
-
-
-def _refuse_matrix(text: str, path: str | Path) -> None:
-    """The rows of an adjacency matrix would pass for edges, or for lists of neighbours."""
-    top = islice(numbered_lines(text), MAX_HEADINGS + _CORNER + 1)
-    rows = {line: _cells(row) for line, row in top if not is_heading(row)}
-    for above, beside in product((0, 1), repeat=2):  # a count or column numbers above it, row numbers beside
-        lines = list(rows)[above:][:_CORNER]
-        if _is_matrix([rows[line][beside:][:_CORNER] for line in lines]):
-            raise line_error(
-                path,
-                lines[0],
-                "this looks like an adjacency matrix, which is not read. "
-                "Write one edge per line, as in '0 1', in a file named .edges.",
-            )
-
-
-def _cells(row: str) -> list[int | None]:
-    return [whole_number(field[0]) for field in islice(FIELD.finditer(row), _CORNER + 1)]
-
-
-def _is_matrix(rows: list[list[int | None]]) -> bool:
-    """A matrix with weights, loops or directions lacks one of the three signs. A list has one at most."""
-    if len(rows) < 3 or any(len(row) != len(rows) for row in rows):
-        return False
-    binary = all(cell in (0, 1) for row in rows for cell in row)
-    loopless = all(row[node] == 0 for node, row in enumerate(rows))
-    symmetric = rows == [list(column) for column in zip(*rows, strict=True)]
-    return binary + loopless + symmetric >= 2

@@ -55,13 +55,15 @@ def disconnection_warning(graph: nx.Graph) -> str | None:
     parts = sorted(map(sorted, nx.connected_components(graph)), key=lambda part: (-len(part), part[0]))
     if len(parts) < 2:
         return None
-    named = ", ".join(map(_name_part, parts[:8])) + (f" and {len(parts) - 8} more" if len(parts) > 8 else "")
+    named = ", ".join(_name_part(graph, part) for part in parts[:8])
+    named += f" and {len(parts) - 8} more" if len(parts) > 8 else ""
     return f"the graph is not connected, so its {len(parts)} parts learn nothing from each other: {named}"
 
 
-def _name_part(part: list[int]) -> str:
+def _name_part(graph: nx.Graph, part: list[int]) -> str:
     rest = f", ... {len(part)} nodes" if len(part) > 12 else ""
-    return "{" + ", ".join(map(str, part[:12])) + rest + "}"
+    names = (repr(graph.nodes[node].get("label", node)).strip("'")[:40] for node in part[:12])
+    return "{" + ", ".join(names) + rest + "}"
 
 
 def adjacency_matrix(graph: nx.Graph) -> Any:

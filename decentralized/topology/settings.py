@@ -10,6 +10,7 @@ from pydantic import Field, field_validator, model_validator
 from decentralized.errors import InputError
 from decentralized.settings import Settings
 from decentralized.topology.files import read_graph
+from decentralized.topology.names import node_names, with_names
 from decentralized.topology.schedule import Matching, OnePeer, RandomRegular, Schedule, Static
 from decentralized.topology.specs import FORMS, MAX_NODES, Spec, check_regular, make_graph
 
@@ -19,10 +20,15 @@ DEFAULT_DEGREE = 4
 
 class GraphSettings(Settings):
     spec: str | None = None
+    """The kind of graph to make, such as `ring`; by default `regular:4`, or `complete` below 5 nodes."""
     file: str | None = None
+    """A graph file to read, in place of `spec`."""
     nodes: int | None = Field(None, ge=1, le=MAX_NODES)
+    """How many nodes there are: by default 8, and with a `file` as many as it has."""
     schedule: Literal["static", "one-peer", "matching", "random-regular"] = "static"
-    degree: int = Field(DEFAULT_DEGREE, ge=1)  # of each round's graph under "random-regular"
+    """Which links each round uses."""
+    degree: int = Field(DEFAULT_DEGREE, ge=1)
+    """How many neighbours a node has in each round of `random-regular`, at most all other nodes."""
 
     @staticmethod
     def key_for(argument: str) -> Literal["spec", "file"]:
@@ -45,10 +51,10 @@ class GraphSettings(Settings):
         if self.nodes not in (None, nodes):
             raise InputError(f"{self.file} has {nodes} nodes, but {self.nodes} were asked for")
         if self.schedule == "one-peer":
-            return make_graph("exponential", nodes)
+            return _named_like(given, make_graph("exponential", nodes))
         if self.schedule == "random-regular":
             self._round_degree(nodes)  # refuse it now, before any node starts
-            return make_graph("complete", nodes)
+            return _named_like(given, make_graph("complete", nodes))
         if given is not None:
             return given
         return make_graph(self.spec or ("regular:4" if nodes > 4 else "complete"), nodes, seed)
@@ -90,3 +96,7 @@ class GraphSettings(Settings):
                 f"For a fixed graph of that degree, set graph.spec = 'regular:{self.degree}'."
             )
         return self
+
+
+def _named_like(given: nx.Graph | None, graph: nx.Graph) -> nx.Graph:
+    return graph if given is None else with_names(graph, node_names(given))

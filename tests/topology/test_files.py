@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from decentralized.errors import InputError
 from decentralized.topology import make_graph, read_graph, write_graph
 
-ENDINGS = [".edges", ".txt", ".edgelist", ".csv", ".tsv", ".adj", ".adjlist", ".graphml"]
+ENDINGS = [".edges", ".txt", ".edgelist", ".csv", ".tsv", ".adj", ".adjlist", ".graphml", ".gml"]
 LINE = nx.path_graph(4)
 GRAPHML = '<graphml><graph><node id="a"/>{}</graph></graphml>'
 
@@ -74,6 +74,13 @@ def test_networkx_reads_ours_and_we_read_its(tmp_path, ending, write, load):
         "4\n3 2\n1 2\n3 4",
         "source,target,a,b\n1,0,1,1\n2,1,1,1\n3,2,1,1",
         "0 1 1\n1 2 1\n2 3 1",
+        "0 1 9\n1 2 0\n2 3 17",
+        "0 1 1 1700\n1 0 1 1701\n1 2 5 1702\n2 1 1 1703\n2 3 1 1704\n3 2 1 1705",
+        "4 6\n0 1\n1 0\n1 2\n2 1\n2 3\n3 2",
+        "4 6\n1 2\n2 1\n2 3\n3 2\n3 4\n4 3",
+        "4 3\n10 25\n25 31\n31 40",
+        "3 4\n10 25\n25 31\n31 40",
+        "%%MatrixMarket matrix coordinate pattern symmetric\n4 4 3\n2 1\n3 2\n4 3",
     ],
 )
 def test_edge_lists_as_people_save_them(folder, text):
@@ -114,7 +121,7 @@ def test_graphml_names_are_numbered_in_order(folder):
     ("name", "text", "message"),
     [
         ("g.edges", "# nothing\n", ": holds no graph"),
-        ("g.edges", "3\n0 1\n1 7", ", line 3: there is no node 7"),
+        ("g.edges", "3\n0 1\n1 2\n2 7", ", line 4: there is no node 7"),
         ("g.edges", "O 1\n1 2", ", line 1: 'O' is not a node id"),
         ("g.edges", "0 1\n1 -2", ", line 2: '-2' is not a node id"),
         ("g.edges", "0 1\n1 2.5", ", line 2: '2.5' is not a node id"),
@@ -122,7 +129,7 @@ def test_graphml_names_are_numbered_in_order(folder):
         ("g.edges", "0,1,2\n,1,2", ", line 2: '' is not a node id"),
         ("g.edges", "0 1\n2", ", line 2: an edge needs two"),
         ("g.edges", "0 1 2 3\n1 0", ", line 1: 4 columns"),
-        ("g.edges", "0 1 1\n1 0 1\n1 2 0", ", line 3: a weight of 0"),
+        ("g.edges", "0 1 1\n0 2 1\n0 3 0\n1 2 1\n1 3 0\n2 3 1", ", line 3: .*a 0 may mean no edge"),
         ("g.edges", "4 3\n0 1\n1 2\n2 3", ", line 1: this may be an edge"),
         ("g.edges", "5 4\n1 2\n1 3\n1 4\n1 5", ", line 1: this may be an edge"),
         ("g.txt", "0 1 3\n1 0 2\n2 1 3\n3 0 2", ", line 1: these may be edges with weights"),
@@ -130,7 +137,25 @@ def test_graphml_names_are_numbered_in_order(folder):
         ("g.edges", "6 2\n0 1\n1 2", ", line 1: this may be an edge"),
         ("g.edges", "3 2\n0 1\n1 0\n0 2\n2 0", ", line 1: this may be an edge"),
         ("g.edges", "99999999999\n0 1", ", line 1: .*limit"),
-        ("g.edges", "0 99999999999", ", line 1: .*limit"),
+        ("g.edges", "4 9\n0 1\n1 2\n2 3", ", line 1: this seems to state 4 nodes and 9 edges, but 3"),
+        ("g.adjlist", "3\n0 1\n1 2", ", line 1: this may be an isolated node"),
+        ("g.csv", "person,friend\nAda,Bo\nBo,Cy", ", line 1: this may be a heading"),
+        ("g.csv", "source,target\nAda,Bo\n#N/A,Cy", ", line 3: '#N/A' is not a node's name"),
+        ("g.csv", "source,target\nAda,Bo\nCy,", ", line 3: '' is not a node's name"),
+        ("g.txt", "Rome Oslo\nOslo New York", ", line 2: an edge is two names"),
+        ("g.txt", "(0, 0) (0, 1) {}\n(0, 1) (1, 1) {}", ", line 1: an edge needs two"),
+        ("g.adjlist", "0 1 0 1\n1 0 1 0\n0 1 0 1", ", line 1: this looks like an adjacency matrix"),
+        ("g.adjlist", "0 1 0 1\n1 0 1 0\n0 x 0 1\n1 0 1 0", ", line 3: this looks like an adjacency matrix"),
+        ("g.csv", ",a,b,c\nb,1,0,1\na,0,1,0\nc,0,1,0", ", line 2: .*in the same order"),
+        ("g.gml", "graph [\nnode [ id 0 ]\nnode [ id ? ]\n]", ", line 3: not valid GML"),
+        ("g.gml", "graph [ node [ id 0 ] edge [ source 0 target 1 ] ]", ": .*undefined target 1"),
+        ("g.gexf", '<!DOCTYPE g [<!ENTITY a "b">]><gexf>&a;</gexf>', ", line 1: a DOCTYPE"),
+        ("g.json", '{"nodes": [{"id": 1}], "links": [{"source": 1, "target": 2}]}', ": .*2, which is not"),
+        ("g.net", "*Vertices 2\n1 a\n2 b\n*Edgeslist\n1 2", ", line 4: .*Edgeslist is not read"),
+        ("g.s6", ":~~~~~~~~", ": states more than the limit"),
+        ("g.dot", "graph {\n0 -- 1\n}", ": DOT is not read"),
+        ("g.gpickle", "", ": a pickle can run any code"),
+        ("g.txt.gz", "0 1", ": cannot unpack"),
         ("g.adj", "4\n1\n0 2", ", line 3: .*4 nodes, but has 2"),
         ("g.adj", "3\n1\n0 2\n1 3\n2", ", line 4: there is no node 3"),
         ("g.adj", "0 1 2\n1 2\n2", ", line 1: .*adjlist"),
@@ -140,7 +165,7 @@ def test_graphml_names_are_numbered_in_order(folder):
         ("g.graphml", GRAPHML.format("</graph><graph>"), ": should hold one"),
         ("g.graphml", GRAPHML.format('<edge source="a" target="b"/>'), ": .*'b'.* not declared"),
         ("g.graphml", GRAPHML.format('<node id="b"><graph/></node>'), ": .*'b' holds a nested graph"),
-        ("g.graphml", GRAPHML.format("<node/>"), ": a <node> has no id"),
+        ("g.graphml", GRAPHML.format("<node/>"), ": .*a <node> has no id"),
         ("g.graphml", GRAPHML.format("<hyperedge/>"), ": .*hyperedges"),
     ],
 )
@@ -149,26 +174,7 @@ def test_what_is_wrong_or_ambiguous_names_its_line(folder, name, text, message):
         read(folder, name, text)
 
 
-@pytest.mark.parametrize("ending", [".csv", ".edges", ".adj", ".adjlist"])
-@pytest.mark.parametrize(
-    ("text", "line"),
-    [
-        ("0,1,1\n1,0,1\n1,1,0", 1),
-        ("0 1 0 1\n1 0 1 0\n0 1 0 1\n1 0 1 0", 1),
-        ("A triangle\n3\n0 2 2\n2 0 2\n2 2 0", 3),
-        ("0,1,2\n1.0,1.0,1.0\n1.0,1.0,1.0\n1.0,1.0,1.0", 2),
-        (",0,1,2\n0,0,1,0\n1,0,0,1\n2,1,0,0", 2),
-        pytest.param(
-            "\n".join(map(str, nx.to_numpy_array(nx.cycle_graph(50), dtype=int).tolist())), 1, id="50"
-        ),
-    ],
-)
-def test_a_matrix_is_refused_under_every_name(folder, ending, text, line):
-    with pytest.raises(InputError, match=f"line {line}: this looks like an adjacency matrix"):
-        read(folder, f"g{ending}", text)
-
-
-@given(st.text("0123 ,;:a{\n\n"), st.sampled_from([".edges", ".adj", ".adjlist"]))
+@given(st.text('0123 ,;:ab{"\n\n'), st.sampled_from([".edges", ".adj", ".adjlist"]))
 def test_any_text_is_read_or_refused(folder, text, ending):
     with contextlib.suppress(InputError):
         assert len(read(folder, f"g{ending}", re.sub(r"\d{4,}", "7", text))) > 0
