@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from decentralized.cli import flags
-from decentralized.cli.results import RunFolders, read
+from decentralized.cli.results import Labels, RunFolders, read
 
 plot = typer.Typer(
     help="Draw pictures of runs.\n\nExample: decentralized plot curves runs/full runs/topk -o curves.png",
@@ -26,15 +26,37 @@ def curves(
         list[str] | None,
         typer.Option(metavar="NAME", help="Draw this, not accuracy, reward and loss. May be repeated."),
     ] = None,
+    label: Labels = None,
+    width: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE",
+            help="column, page or a length such as 8.5cm for a paper, or screen. "
+            "By default column for .pdf and .svg, and else screen.",
+        ),
+    ] = None,
+    log_y: Annotated[bool, typer.Option("--log-y", help="Draw the metrics on a log scale.")] = False,
+    y_range: Annotated[
+        tuple[float, float] | None, typer.Option(metavar="LOW HIGH", help="Show only these values.")
+    ] = None,
 ) -> None:
-    """Accuracy and loss, with the spread between nodes.
+    """Accuracy and loss, with the spread over seeds, or else over nodes.
 
-    Example: decentralized plot curves runs/full runs/topk --x bytes -o curves.png
+    Example: decentralized plot curves runs/sweep --x bytes -o figure.pdf
     """
     from decentralized.plots.curves import plot_curves
 
-    plot_curves(read(folders), output, x=x.lower(), metrics=metric or ())
-    print(f"Wrote {output}")
+    caption = plot_curves(
+        read(folders),
+        output,
+        x=x.lower(),
+        metrics=metric or (),
+        names=label or (),
+        width=width,
+        log_y=log_y,
+        y_range=y_range,
+    )
+    print(f"{caption}\nWrote {output}")
 
 
 @plot.command()

@@ -21,7 +21,7 @@ def parse_assignments(assignments: Iterable[str], flag: str = "--set") -> dict[s
         key, equals, text = (piece.strip() for piece in assignment.partition("="))
         if not (equals and text and re.fullmatch(r"[\w-]+(\.[\w-]+){0,7}", key)):
             raise InputError(f"{flag} {assignment}: should look like train.lr=0.05")
-        overrides[key] = _anchor(key, parse_value(text))
+        overrides[key] = anchor(key, parse_value(text))
     return overrides
 
 
@@ -77,9 +77,9 @@ def _folded(table: Any, depth: int) -> Any:
     return folded
 
 
-def _anchor(key: str, value: Any) -> Any:
+def anchor(key: str, value: Any) -> Any:
     if isinstance(value, list):
-        return [_anchor(key, item) for item in value]
+        return [anchor(key, item) for item in value]
     if not isinstance(value, str):
         return value
     if key.lower().endswith((".path", ".test", ".file")) or (value.startswith(".") and Path(value).exists()):

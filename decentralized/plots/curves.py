@@ -1,82 +1,164 @@
-"""Metrics against rounds, bytes or time, for several runs at once."""
+"""Metrics against rounds, bytes or time, with a curve for each group of runs that differ only by seed."""
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter, PercentFormatter
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter, PercentFormatter
 
 from decentralized.errors import InputError, suggest
 from decentralized.plots import labels
-from decentralized.plots.figure import FAINT, figure
+from decentralized.plots.figure import FAINT, figure, paper_width
+from decentralized.plots.groups import SeedGroup, group_runs
+from decentralized.plots.legend import add_legend
 from decentralized.plots.series import AXES, curve
 from decentralized.records.run import Run
 
 POINTS = 400
 COLUMNS = 3
-X_TITLES = {"rounds": "Round", "bytes": "Bytes sent per node", "time": "Seconds"}
-DASHES = ("solid", "dashed", "dotted", "dashdot")  # for when the colours run out
+NARROWEST_PANEL = 2.1  # inches, on paper
+X_TITLES = {"rounds": "Round", "bytes": "Bytes sent per node", "time": "Seconds of training"}
+# With these, curves are told apart in grey too. No two of the first 45 have the same of both.
+DASHES = ("solid", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2)), (0, (8, 2)))
+MARKERS = "os^Dv<>PX"
 
 
-def plot_curves(runs: Sequence[Run], path: Path, *, x: str = "rounds", metrics: Sequence[str] = ()) -> None:
-    """Draw one panel per metric, by default the scores, with a line and a band for each run."""
-    metrics = _choose(runs, metrics)
-    _check_axis(runs, x)
-    columns = min(len(metrics), COLUMNS)
+class _Line(NamedTuple):
+    x: np.ndarray
+    mean: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    averaged: bool  # whether a point stands for more than one round
+    seeds: set[int]  # how many count in its points
+
+
+def plot_curves(
+    runs: Sequence[Run],
+    path: Path,
+    *,
+    x: str = "rounds",
+    metrics: Sequence[str] = (),
+    names: Sequence[str] = (),
+    width: str | None = None,
+    log_y: bool = False,
+    y_range: tuple[float, float] | None = None,
+) -> str:
+    """Draw one panel per metric, by default the scores. Returns what lines and bands mean, for a caption."""
+    groups, inches = group_runs(runs, names), paper_width(width, path)
+    abreast = min(int(inches / NARROWEST_PANEL), COLUMNS) or 1 if inches else COLUMNS
+    metrics = _choose(runs, metrics, abreast if inches else 2 * COLUMNS)
+    _check_axes(runs, x, log_y, y_range)
+    by_seed = any(len(group.runs) > 1 for group in groups)
+    panels = [[_line(group, metric, x, by_seed) for group in groups] for metric in metrics]
+    seeds = [set().union(*(line.seeds for line in lines if line)) for lines in zip(*panels, strict=True)]
+    caption = _caption(set().union(*seeds), any(line.averaged for lines in panels for line in lines if line))
+
+    columns = min(len(metrics), abreast)
     rows = -(-len(metrics) // columns)
-    legend_rows = -(-len(runs) // (columns + 1))
-    with figure(path, 4.1 * columns + 1.5, 3.5 * rows + 0.3 + 0.22 * legend_rows) as drawing:
-        averaged = False
-        for place, metric in enumerate(metrics, 1):
-            averaged |= _draw_panel(drawing.add_subplot(rows, columns, place), runs, metric, x)
-        drawing.legend(
-            [Line2D([], [], **_pen(position)) for position in range(len(runs))],
-            [f" {labels.shorten(run.name, 30)} ({_nodes(run)})" for run in runs],
-            loc="outside upper left",
-            ncols=columns + 1 if columns > 1 else 2,
-            handletextpad=0.4,
-        )
-        note = "Line: mean over the nodes. Band: lowest to highest node."
-        note += "\nDense curves average nearby rounds." if averaged else ""
-        drawing.supxlabel(note, x=0.01, ha="left", color=FAINT, fontsize=8)
+    size = (
+        (inches, rows * min(0.68 * inches / columns + 0.15, 3))
+        if inches
+        else (4.1 * columns + 1.5, 3.5 * rows)
+    )
+    with figure(path, *size, paper=bool(inches)) as drawing:
+        for place, (metric, lines) in enumerate(zip(metrics, panels, strict=True), 1):
+            axes = drawing.add_subplot(rows, columns, place)
+            _draw_lines(axes, lines)
+            _fit_x(axes, x, [line.x[-1] for line in lines if line], all(map(_is_simulated, runs)))
+            _fit_y(axes, labels.unit(metric, runs), log_y, y_range)
+            axes.set(**{"ylabel" if inches else "title": labels.shorten(labels.title(metric), 36)})
+        handles = [Line2D([], [], **_pen(position)) for position in range(len(groups))]
+        add_legend(drawing, handles, _entries(groups, seeds, x))
+        if not inches:
+            drawing.supxlabel(
+                caption.replace(". ", ".\n" if columns == 1 else ". "),
+                x=0.01,
+                ha="left",
+                color=FAINT,
+                fontsize=8,
+            )
+    return caption
 
 
-def _choose(runs: Sequence[Run], wanted: Sequence[str]) -> list[str]:
+def _choose(runs: Sequence[Run], wanted: Sequence[str], most: int) -> list[str]:
     logged = labels.in_order(metric for run in runs for metric in run.metrics)
     if not logged:
         raise InputError(f"{runs[0].path}: no metrics have been logged")
     for metric in wanted:
         if metric not in logged:
             raise InputError(f"{runs[0].path}: has no metric {metric!r}. {suggest(metric, logged)}")
-    return list(wanted) or labels.scores(logged)[: 2 * COLUMNS] or logged[:COLUMNS]
+    return list(wanted) or (labels.scores(logged) or logged[:COLUMNS])[:most]
 
 
-def _check_axis(runs: Sequence[Run], x: str) -> None:
+def _check_axes(runs: Sequence[Run], x: str, log_y: bool, y_range: tuple[float, float] | None) -> None:
     if x not in AXES:
         raise InputError(f"cannot plot against {x!r}. {suggest(x, AXES)}")
     for run in runs:
         if AXES[x] is not None and run.metrics and AXES[x] not in run.metrics:
             raise InputError(f"{run.path}: its logs have no {x}. Plot against rounds instead.")
+    if y_range and not (0 if log_y else -np.inf) < y_range[0] < y_range[1] < np.inf:
+        raise InputError(f"--y-range: give the lower end first{', and above 0' * log_y}")
 
 
-def _draw_panel(axes: Axes, runs: Sequence[Run], metric: str, x: str) -> bool:
-    """Returns whether any point stands for more than one round."""
-    averaged, ends = False, []
-    for position, run in enumerate(runs):
-        points = curve(run, metric, POINTS)
-        if points is None or x not in points.x:
+def _line(group: SeedGroup, metric: str, x: str, by_seed: bool) -> _Line | None:
+    """All bands of a figure mean the same: the spread over seeds, or with no seeds that over nodes."""
+    points = group.curve(metric, POINTS)
+    if points is None or x not in points.x:
+        return None
+    low, high = points.mean - points.spread, points.mean + points.spread
+    if not by_seed and (nodes := curve(group.runs[0], metric, POINTS)):
+        low, high = nodes.low, nodes.high
+    averaged = bool(np.any(points.first != points.last))
+    return _Line(points.x[x], points.mean, low, high, averaged, set(points.seeds.tolist()))
+
+
+def _caption(seeds: set[int], averaged: bool) -> str:
+    caption = "Line: mean over the nodes. Band: lowest to highest node."
+    if max(seeds, default=1) > 1:
+        caption = (
+            f"Line: mean over the nodes and {_seeds(seeds)}. Band: ± one standard deviation over the seeds."
+        )
+    return caption + " Each point averages nearby rounds." * averaged
+
+
+def _entries(groups: list[SeedGroup], seeds: list[set[int]], x: str) -> list[str]:
+    """Each label, and what else a reader must know to compare its curve with the others."""
+    uneven = len(set().union(*seeds)) > 1
+    two_clocks = x == "time" and len({_is_simulated(group.runs[0]) for group in groups}) > 1
+    entries = []
+    for group, counts in zip(groups, seeds, strict=True):
+        notes = [_seeds(counts)] * uneven if counts else ["nothing logged"]
+        notes += ["simulated"] * (two_clocks and _is_simulated(group.runs[0]))
+        entries.append(labels.shorten(group.label, 200) + f" ({', '.join(notes)})" * bool(notes))
+    return entries
+
+
+def _seeds(counts: set[int]) -> str:
+    return " to ".join(map(str, sorted({min(counts), max(counts)}))) + " seed" + "s" * (max(counts) > 1)
+
+
+def _is_simulated(run: Run) -> bool:
+    return "real_seconds" in run.summary
+
+
+def _draw_lines(axes: Axes, lines: list[_Line | None]) -> None:
+    for position, line in enumerate(lines):
+        if line is None:
             continue
-        at, pen = points.x[x], _pen(position)
-        if flat := at[0] == at[-1]:  # a band of no width would be invisible
-            axes.vlines(at, points.low, points.high, color=pen["color"], alpha=0.25, linewidth=6)
-        axes.fill_between(at, points.low, points.high, color=pen["color"], alpha=0.16, linewidth=0)
-        axes.plot(at, points.mean, marker="o" if flat or len(at) <= 30 else "", markersize=3.5, **pen)
-        averaged |= bool(np.any(points.first != points.last))
-        ends.append(at[-1])
-    axes.set(title=labels.shorten(labels.title(metric), 44), xlabel=X_TITLES[x])
+        pen = _pen(position)
+        if line.x[0] == line.x[-1]:  # a band of no width would be invisible
+            axes.vlines(line.x, line.low, line.high, color=pen["color"], alpha=0.25, linewidth=6)
+        axes.fill_between(line.x, line.low, line.high, color=pen["color"], alpha=0.16, linewidth=0)
+        step = max(1, round(len(line.x) / 7))  # each curve starts elsewhere, so that no marker hides another
+        axes.plot(line.x, line.mean, markevery=(position * step // len(lines), step), **pen)
     axes.grid()
+
+
+def _fit_x(axes: Axes, x: str, ends: list[float], simulated: bool) -> None:
+    axes.set_xlabel("Simulated seconds" if x == "time" and simulated else X_TITLES[x])
     if x == "bytes" and ends and 0 < 20 * min(ends) < max(ends):  # else the thrifty run is a vertical line
         axes.set(xscale="log", xlabel=f"{X_TITLES[x]} (log scale)")
         axes.xaxis.set_minor_formatter(NullFormatter())
@@ -86,15 +168,28 @@ def _draw_panel(axes: Axes, runs: Sequence[Run], metric: str, x: str) -> bool:
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=x != "time", steps=[1, 2, 5, 10]))
     if x == "bytes":
         axes.xaxis.set_major_formatter(EngFormatter("B"))
-    if (unit := labels.unit(metric, runs)) != "plain":
-        axes.yaxis.set_major_formatter(PercentFormatter(1) if unit == "percent" else EngFormatter("B"))
-    return averaged
 
 
-def _pen(position: int) -> dict:
-    dashes = DASHES[position // len(labels.COLOURS) % len(DASHES)]
-    return {"color": labels.colour(position), "linestyle": dashes, "linewidth": 1.6}
+def _fit_y(axes: Axes, unit: labels.Unit, log_y: bool, y_range: tuple[float, float] | None) -> None:
+    if log_y:
+        if axes.dataLim.ymax <= 0:
+            raise InputError("--log-y: a metric has no value above 0. Choose others with --metric.")
+        axes.set_yscale("log")
+    if y_range:
+        scale = 100 if unit == "percent" and y_range[1] > 2 else 1  # as the axis shows it, or as it is logged
+        axes.set_ylim(y_range[0] / scale, y_range[1] / scale)
+    formats = {"percent": PercentFormatter(1), "bytes": EngFormatter("B")}
+    if log_y:  # its usual labels are written as maths, which is switched off
+        low, high = axes.get_ylim()
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
+        axes.yaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
+    if unit != "plain":
+        axes.yaxis.set_major_formatter(formats[unit])
 
 
-def _nodes(run: Run) -> str:
-    return "1 node" if len(run.nodes) == 1 else f"{len(run.nodes):,} nodes"
+def _pen(position: int) -> dict[str, Any]:
+    return {
+        "color": labels.colour(position),
+        "linestyle": DASHES[position % len(DASHES)],
+        "marker": MARKERS[position % len(MARKERS)],
+    }

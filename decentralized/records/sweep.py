@@ -32,7 +32,11 @@ class SweepFolder:
         return points
 
     def add_points(self, points: Mapping[str, Point]) -> None:
-        write_versioned(self.plan, {"points": self.points() | dict(points)}, indent=2)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            write_versioned(self.plan, {"points": self.points() | dict(points)}, indent=2)
+        except OSError as error:
+            raise InputError(f"{self.plan}: cannot write: {error.strerror}") from None
 
     def runs(self) -> list[Path]:
         """The folders of the runs that have started."""

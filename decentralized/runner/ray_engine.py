@@ -46,7 +46,7 @@ def launch(experiment: Experiment, options: Options, started_at: float | None = 
         )
     tables = experiment.resolved()
     with ExitStack() as stack:
-        ray = _connect(stack)
+        ray = connect(stack)
         folder = lock_run(options, tables, experiment.schedule.graph, stack)
         earlier = earlier_summary(folder) if folder.summary.exists() else {"status": "failed"}
         summary = {"status": "running", "run_id": earlier.get("run_id") or os.urandom(8).hex()}
@@ -85,7 +85,7 @@ def merge(theirs: list[dict[str, Any]], folder: RunFolder, size: int, *, interru
     return summary
 
 
-def _connect(stack: ExitStack) -> Any:
+def connect(stack: ExitStack) -> Any:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
         import ray

@@ -1,4 +1,4 @@
-"""One experiment over a grid of settings and seeds."""
+"""One experiment over variants, a grid of settings, and seeds."""
 
 import hashlib
 import itertools
@@ -6,18 +6,21 @@ import json
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from decentralized.errors import InputError
 from decentralized.peer.overrides import parse_assignments
 from decentralized.records.folder import RunFolder
+from decentralized.records.sweep import VARIANT, SweepFolder
+from decentralized.runner import local, ray_engine
 from decentralized.runner.experiment import Experiment
-from decentralized.runner.local import launch
 from decentralized.runner.options import Options
 from decentralized.runner.run_lock import require_same
 from decentralized.runner.site import check_size
+from decentralized.settings import flatten
 from decentralized.usercode import traceback_of
 
 MAX_RUNS = 10_000
@@ -25,9 +28,91 @@ _VALUE = re.compile(r"""(?:\[[^\]]*\]|"[^"]*"|'[^']*'|[^,])+""")  # a comma in b
 
 
 class Trial(NamedTuple):
-    point: dict[str, Any]  # the grid's keys, with one value each
+    point: dict[str, Any]  # the variant's name, and one value for each key of the grid
     experiment: Experiment
     folder: RunFolder
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Each variant is run at each point of the grid, with each seed."""
+
+    file: Path | None
+    fixed: Mapping[str, Any]  # the settings of all runs, over those of the file
+    variants: Mapping[str, Mapping[str, Any]]
+    grid: Mapping[str, Sequence[Any]]
+    seeds: Sequence[int]
+    out: Path
+    engine: str = "local"
+
+    def plan(self) -> list[Trial]:
+        """Every run, with its settings checked, so that a mistake shows before the first starts."""
+        for name, settings in self.variants.items():
+            for key in {*map(str.lower, settings)} & {*map(str.lower, self.grid)}:
+                raise InputError(f"--grid {key}: the variant {name!r:.60} sets it too")
+        axes = {VARIANT: list(self.variants), **self.grid} if self.variants else self.grid
+        combinations = list(itertools.islice(itertools.product(*axes.values(), self.seeds), MAX_RUNS + 1))
+        if len(combinations) > MAX_RUNS:
+            raise InputError(f"the sweep has more than {MAX_RUNS:,} runs")
+        trials = [self._trial(dict(zip(axes, values, strict=True)), seed) for *values, seed in combinations]
+        return list({trial.folder.path: trial for trial in trials}.values())
+
+    def run(self, trials: Sequence[Trial]) -> Iterator[tuple[Trial, dict[str, Any]]]:
+        """Each with its summary. Finished runs are kept, others are resumed, and Ctrl-C ends the sweep."""
+        if self.engine == "ray":
+            with ExitStack() as stack:
+                ray_engine.connect(stack)  # with no cluster, say so once
+        launch = ray_engine.launch if self.engine == "ray" else local.launch
+        SweepFolder(self.out).add_points({trial.folder.path.name: trial.point for trial in trials})
+        for trial in trials:
+            summary = _summary(trial.folder)
+            wanted = 0 if trial.experiment.run.script else trial.experiment.run.rounds
+            if summary.get("status") != "complete" or summary["rounds"] < wanted:
+                try:
+                    summary = launch(trial.experiment, self._options(trial.folder))
+                except Exception as error:  # in this point's data or model; the other points still count
+                    cause = f"error: {error}" if isinstance(error, InputError) else traceback_of(error)
+                    print(cause, file=sys.stderr)
+                    summary = {"status": "failed"}
+            yield trial, summary
+            if summary["status"] == "interrupted":
+                return
+
+    def _trial(self, point: dict[str, Any], seed: int) -> Trial:
+        variant = self.variants[point[VARIANT]] if self.variants else {}
+        settings = {**self.fixed, **variant, **{key: point[key] for key in self.grid}, "seed": seed}
+        folder = RunFolder(self.out / _name({**point, "seed": seed}))
+        try:
+            experiment = Experiment.read(self.file, settings)
+            if self.engine != "ray":
+                check_size(experiment.run.graph.nodes, self._options(folder))
+            tables, graph = experiment.resolved(), experiment.schedule.graph
+        except InputError as error:
+            raise InputError(f"variant {point[VARIANT]!r:.60}: {error}" if variant else str(error)) from None
+        if folder.nodes.is_dir():
+            require_same(folder, tables, graph)
+            self._require_same_conditions(folder, tables)
+        return Trial(point, experiment, folder)
+
+    def _options(self, folder: RunFolder) -> Options:
+        return Options(folder.path, resume=True, simulated=self.engine == "simulate")
+
+    def _require_same_conditions(self, folder: RunFolder, tables: Mapping[str, Any]) -> None:
+        """A single run may resume under others. In a sweep, its old results would pass for the new ones."""
+        if (summary := _summary(folder)).get("status") != "complete":
+            return
+        if ("real_seconds" in summary) != (self.engine == "simulate"):
+            was = "simulated" if "real_seconds" in summary else "not simulated"
+            raise InputError(
+                f"--resume: {folder.path} was {was}, so its times do not compare. Keep the --engine."
+            )
+        saved = Experiment.read(folder.experiment)
+        before, now = flatten(saved.resolved()), flatten(tables)
+        for key in now if saved.run.script else before | now:  # a script's folder has what it gave to `join`
+            if key.startswith(("network.", "simulation.", "script.args")) and before.get(key) != now.get(key):
+                raise InputError(
+                    f"--resume: {folder.path} was run with {key} = {before.get(key)}, not {now.get(key)}"
+                )
 
 
 def parse_axes(axes: Iterable[str]) -> dict[str, list[Any]]:
@@ -54,49 +139,10 @@ def parse_seeds(text: str) -> list[int]:
     return seeds
 
 
-def plan(
-    file: Path | None,
-    fixed: Mapping[str, Any],
-    grid: Mapping[str, Sequence[Any]],
-    seeds: Sequence[int],
-    out: Path,
-) -> list[Trial]:
-    """Every run, with its settings checked, so that a mistake in the last shows before the first starts."""
-    combinations = list(itertools.islice(itertools.product(*grid.values(), seeds), MAX_RUNS + 1))
-    if len(combinations) > MAX_RUNS:
-        raise InputError(f"the grid has more than {MAX_RUNS:,} runs")
-    trials = {}
-    for *values, seed in combinations:
-        point = dict(zip(grid, values, strict=True))
-        experiment = Experiment.read(file, {**fixed, **point, "seed": seed})
-        folder = RunFolder(out / _name({**point, "seed": seed}))
-        check_size(experiment.run.graph.nodes, Options(folder.path))
-        tables = experiment.resolved()
-        if folder.nodes.is_dir():
-            require_same(folder, tables, experiment.schedule.graph)
-        trials[folder.path] = Trial(point, experiment, folder)
-    return list(trials.values())
-
-
-def run_trials(trials: Sequence[Trial]) -> Iterator[tuple[Trial, dict[str, Any]]]:
-    """Each with its summary. Finished runs are kept, others are resumed, and Ctrl-C ends the sweep."""
-    for trial in trials:
-        summary: dict[str, Any] = {}
-        with suppress(InputError):
-            summary = trial.folder.read_summary()
-        wanted = 0 if trial.experiment.run.script else trial.experiment.run.rounds
-        if summary.get("status") != "complete" or summary["rounds"] < wanted:
-            try:
-                summary = launch(trial.experiment, Options(trial.folder.path, resume=True))
-            except Exception as error:  # in this point's data or model; the other points still count
-                print(
-                    f"error: {error}" if isinstance(error, InputError) else traceback_of(error),
-                    file=sys.stderr,
-                )
-                summary = {"status": "failed"}
-        yield trial, summary
-        if summary["status"] == "interrupted":
-            return
+def _summary(folder: RunFolder) -> dict[str, Any]:
+    with suppress(InputError):
+        return folder.read_summary()
+    return {}
 
 
 def show(value: Any) -> str:

@@ -2,6 +2,7 @@
 
 import csv
 import re
+import unicodedata
 from collections.abc import Iterator
 
 from decentralized.textfile import numbered_lines
@@ -29,7 +30,7 @@ def delimiter_of(row: str) -> str:
 
 def split_cells(row: str, delimiter: str) -> list[str]:
     """An empty cell before others is kept, so that later ones stay in their columns."""
-    row = re.sub("[“”]", '"', row).replace("\xa0", " ")
+    row = unicodedata.normalize("NFC", re.sub("[“”]", '"', row)).replace("\xa0", " ")
     try:
         cells = [cell.strip() for cell in next(csv.reader([row], delimiter=delimiter, skipinitialspace=True))]
     except csv.Error:  # a cell of absurd length

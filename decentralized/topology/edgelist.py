@@ -29,6 +29,7 @@ _LEADING_COLUMNS = {"", "id", "index", "edge", "weight"}  # pandas leaves its in
 _PAIR = re.compile(r"(\d{1,9})[ \t,;](\d{1,9})")
 _UNNAMED_INDEX = re.compile(r"\A(?=\t[^\W\d]+\t)")  # in a TSV, where it would be stripped as an indent
 _DECORATION = re.compile(r"\{.*|<?-[->]|[()\[\]]")  # networkx's attributes, arrows and brackets
+_GAP = re.compile(r" *([,;|\t]) *| +")  # two kinds in a row may be an id such as 1,010
 _TOO_WIDE = (
     "{} columns are too many for an edge and its weight. Name two of them source and target in a header, "
     "or if these are lists of neighbours, name the file .adj or .adjlist."
@@ -158,7 +159,8 @@ def _read_link(row: str, layout: _Layout, path: str | Path, line: int) -> tuple[
         raise line_error(path, line, f"an edge needs two node ids, as in '0 1', not {row!r:.40}")
     u, v = (node_id(fields[column], path, line) for column in layout.ends)
     rest = fields[max(layout.ends) + 1 :]
-    if len(fields) > layout.named_columns and len(rest) > (1 if layout.named_columns else 2):
+    has_time = len(rest) == 2 and not layout.named_columns and len(set(_GAP.findall(row))) == 1
+    if len(fields) > layout.named_columns and len(rest) > 1 and not has_time:
         raise line_error(path, line, _TOO_WIDE.format(len(fields)))
     return (u, v), rest
 

@@ -27,6 +27,7 @@ _CORNER = 20  # so many rows and columns tell a matrix, however large the file
 _BRACKETS = re.compile(r"^[\[(\s]+|[\])\s,;]+$")
 
 Rows = list[tuple[int, str]]
+Names = tuple[list[str], list[str]]  # of the rows, and of the columns
 
 
 def parse(text: str, path: str | Path) -> nx.Graph | None:
@@ -44,14 +45,18 @@ def parse(text: str, path: str | Path) -> nx.Graph | None:
     for beside in (1, 0):
         above = len(rows) - (width - beside)
         if 0 <= above <= MAX_HEADINGS and (names := _names(top, rows[above:], above, beside, delimiter)):
+            of_rows, of_columns = names
+            for (line, _), name in zip(rows[above:], of_rows, strict=True):
+                if name not in of_columns:
+                    raise line_error(path, line, f"this adjacency matrix has no column {name!r:.40}")
             links = _links(rows[above:], beside, delimiter, path)
-            return numbered(names, ((names[u], names[v]) for u, v in links))
+            return numbered(of_rows, ((of_rows[u], of_columns[v]) for u, v in links))
     _refuse_damaged(top, rows, path)
     return None
 
 
-def _names(top: list[list[str]], body: Rows, above: int, beside: int, delimiter: str) -> list[str] | None:
-    """Those of the nodes, if `body` is a matrix below `above` other rows and after `beside` columns."""
+def _names(top: list[list[str]], body: Rows, above: int, beside: int, delimiter: str) -> Names | None:
+    """None unless `body` is a matrix below `above` other rows and after `beside` columns."""
     size = len(body)
     corner = [cells[beside:][:_CORNER] for cells in top[above:][:_CORNER]]
     values = [[as_number(cell) for cell in cells] for cells in corner]
@@ -60,13 +65,16 @@ def _names(top: list[list[str]], body: Rows, above: int, beside: int, delimiter:
     header = top[above - 1][-size:] if above and len(top[above - 1]) - size in (0, beside) else []
     firsts = [(split_cells(row, delimiter) or [""])[0] for _, row in body] if beside else []
     names = firsts or header or [str(node) for node in range(size)]
-    if len(set(names)) < size or any(_is_data(cells) for cells in top[: above - bool(header)]):
+    if any(len(set(cells)) < len(cells) for cells in (header, firsts)):
         return None
-    if firsts and firsts == header and (len(top[above - 1]) == size or as_number(top[above - 1][0]) is None):
-        return names
-    if firsts != header and sorted(firsts) == sorted(header):
-        return None  # its rows and columns are in different orders
-    return names if _are_labels(names) and _looks_like_one(np.array(values, float)) else None
+    if any(_is_data(cells) for cells in top[: above - bool(header)]):
+        return None
+    has_corner = bool(header) and (len(top[above - 1]) == size or as_number(top[above - 1][0]) is None)
+    if has_corner and set(firsts) == set(header):
+        return firsts, header
+    if not (_are_labels(header) and _are_labels(firsts) and _looks_like_one(np.array(values, float))):
+        return None
+    return names, header if any(map(is_name, {*firsts} & {*header})) else names
 
 
 def _is_data(cells: list[str]) -> bool:
@@ -89,11 +97,17 @@ def _looks_like_one(values: np.ndarray) -> bool:
 
 def _links(body: Rows, beside: int, delimiter: str, path: str | Path) -> list[Link]:
     links: list[Link] = []
+    sums = np.zeros(len(body))
     for node, (line, row) in enumerate(body):
         cells = split_cells(row, delimiter)[beside:]
         values = np.array([as_number(cell) for cell in cells], float)
         if len(values) != len(body) or np.isnan(values).any():
             raise line_error(path, line, f"each row of this adjacency matrix needs {len(body)} numbers")
+        if 2 < node == len(body) - 1 and values[-1] and np.allclose(values, sums):
+            raise line_error(
+                path, line, "these are the sums of the columns. Remove them, and those of the rows."
+            )
+        sums += values
         links += ((node, other) for other in values.nonzero()[0].tolist())
         if len(links) > 2 * MAX_EDGES + len(body):
             raise line_error(path, line, f"more than the limit of {MAX_EDGES:,} edges")
@@ -111,6 +125,5 @@ def _refuse_damaged(top: list[list[str]], rows: Rows, path: str | Path) -> None:
     raise line_error(
         path,
         rows[next(odd, first)][0],
-        "this looks like an adjacency matrix, which needs a number in every cell, "
-        "and a row for each column, in the same order",
+        "this looks like an adjacency matrix, which needs a number in every cell, and a row for each column",
     )

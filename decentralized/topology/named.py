@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import unicodedata
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
@@ -23,7 +24,7 @@ from decentralized.topology.names import numbered
 from decentralized.topology.specs import MAX_EDGES
 
 _SAMPLE = 100  # so many rows tell names from numbers
-_NO_NAME = re.compile(r"|#N/A|#[A-Z/0]+[!?]|NaN|nan")
+_NO_NAME = re.compile(r'|#N/A|#[A-Z/0]+[!?]|NaN|nan|[^"]*"')  # the last is the rest of a cell of two lines
 _OWNER = re.compile(r"^([^:]+):\s+")
 
 
@@ -40,7 +41,7 @@ def has_names(text: str) -> bool:
 
 
 def parse_edges(text: str, path: str | Path) -> nx.Graph:
-    has_header, rows = _below_header(_rows(text, 2 * MAX_EDGES + MAX_HEADINGS))
+    has_header, rows = _below_header(_all_rows(text, path))
     count = None if has_header else stated_count(" ".join(rows[0].cells), path, rows[0].line)
     rows = rows[count is not None :]
     for line, cells in rows:
@@ -58,7 +59,14 @@ def parse_edges(text: str, path: str | Path) -> nx.Graph:
 
 
 def parse_lists(text: str, path: str | Path) -> nx.Graph:
-    return _graph(_rows(text, 2 * MAX_EDGES), path, sure=False)
+    return _graph(_all_rows(text, path), path, sure=False)
+
+
+def _all_rows(text: str, path: str | Path) -> list[_Row]:
+    rows = _rows(text, most := 2 * MAX_EDGES + MAX_HEADINGS)
+    if len(rows) > most:
+        raise line_error(path, rows[-1].line, f"more than the limit of {MAX_EDGES:,} edges")
+    return rows
 
 
 def _rows(text: str, most: int) -> list[_Row]:
@@ -85,9 +93,7 @@ def _below_header(rows: list[_Row]) -> tuple[bool, list[_Row]]:
 
 def _graph(rows: list[_Row], path: str | Path, sure: bool) -> nx.Graph:
     """Each row is a node and its neighbours. Unless one is `sure`, the first may be a title or a header."""
-    for line, cells in rows:
-        for cell in filter(_NO_NAME.fullmatch, cells or [""]):
-            raise line_error(path, line, f"{cell!r} is not a node's name")
+    _check_names(rows, path)
     if not sure and len(rows) > 1 and not any({*rows[0].cells} & {*row.cells} for row in rows[1:]):
         raise line_error(
             path,
@@ -97,3 +103,16 @@ def _graph(rows: list[_Row], path: str | Path, sure: bool) -> nx.Graph:
         )
     names = (name for row in rows for name in row.cells)
     return numbered(names, ((node, other) for _, (node, *others) in rows for other in others))
+
+
+def _check_names(rows: list[_Row], path: str | Path) -> None:
+    """A list declares no nodes, so a second spelling would silently become one more."""
+    spellings: dict[str, str] = {}
+    for line, cells in rows:
+        for name in cells or [""]:
+            if _NO_NAME.fullmatch(name):
+                raise line_error(path, line, f"{name!r:.40} is not a node's name")
+            plain = " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".,;").split())
+            if (first := spellings.setdefault(plain, name)) != name:
+                cause = f"{name!r:.40} may be the node {first!r:.40}. Spell them alike, or clearly apart."
+                raise line_error(path, line, cause)

@@ -92,6 +92,8 @@ def test_matrix_market_keeps_its_isolated_nodes(tmp_path):
         ("g.edges", "0 1\n1 2\n2 3\n3 0", ""),
         ("g.csv", 'Links\nFrom;To\nSan José;C#\nC#;"a;b"\n"a;b";7\n7;San José', "San José|C#|a;b|7"),
         ("g.txt", "a -> b c\nb c -> d\nd -- e\ne -> a", "a|b c|d|e"),
+        ("g.csv", ",b,a,c,d\na,1,0,0,1\nb,0,1,1,0\nc,1,0,0,1\nd,0,1,1,0", "a|b|c|d"),
+        ("g.txt", "é b\nb c\nc d\nd e\u0301", "é|b|c|d"),
         ("g.txt", "u v\nv w\nw x\nx u", "u|v|w|x"),
         ("g.txt", "10.0.0.1 http://b\nhttp://b c # note\nc d\nd 10.0.0.1 0.5", "10.0.0.1|http://b|c|d"),
         ("g.csv", "a,b,c,d\n0,2,0,1\n2,0,1,0\n0,1,0,1\n1,0,1,0", "a|b|c|d"),
