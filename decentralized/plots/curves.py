@@ -48,7 +48,7 @@ def plot_curves(
 ) -> str:
     """Draw one panel per metric, by default the scores. Returns what lines and bands mean, for a caption."""
     groups, inches = group_runs(runs, names), paper_width(width, path)
-    abreast = min(int(inches / NARROWEST_PANEL), COLUMNS) or 1 if inches else COLUMNS
+    abreast = min(max(int(inches / NARROWEST_PANEL), 1), COLUMNS) if inches else COLUMNS
     metrics = _choose(runs, metrics, abreast if inches else 2 * COLUMNS)
     _check_axes(runs, x, log_y, y_range)
     by_seed = any(len(group.runs) > 1 for group in groups)
@@ -59,9 +59,7 @@ def plot_curves(
     columns = min(len(metrics), abreast)
     rows = -(-len(metrics) // columns)
     size = (
-        (inches, rows * min(0.68 * inches / columns + 0.15, 3))
-        if inches
-        else (4.1 * columns + 1.5, 3.5 * rows)
+        (inches, rows * min(0.5 * inches / columns + 0.7, 3)) if inches else (4.1 * columns + 1.5, 3.5 * rows)
     )
     with figure(path, *size, paper=bool(inches)) as drawing:
         for place, (metric, lines) in enumerate(zip(metrics, panels, strict=True), 1):

@@ -21,6 +21,7 @@ _PER_INCH = {"in": 1, "cm": 2.54, "mm": 25.4, "pt": 72.27}  # the point of TeX
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # names come from users, and a $ in one is a dollar
     "text.usetex": False,
+    "savefig.dpi": "figure",  # a legend is measured at the resolution at which it is drawn
     "font.size": 9,
     "text.color": INK,
     "axes.titlesize": 10.5,
@@ -44,7 +45,7 @@ _STYLE: dict[Any, Any] = {
     "legend.columnspacing": 1.2,
     "pdf.fonttype": 42,  # TrueType: publishers refuse Type 3
     "svg.fonttype": "none",  # text, not outlines
-    "savefig.dpi": 140,
+    "figure.dpi": 140,
 }
 _PAPER: dict[Any, Any] = {
     "font.family": ["serif", "DejaVu Sans"],  # the second has the letters that the first lacks
@@ -57,9 +58,9 @@ _PAPER: dict[Any, Any] = {
     "lines.linewidth": 1.0,
     "lines.markersize": 3.6,
     "legend.labelspacing": 0.25,
-    "legend.borderpad": 0,
+    "legend.borderpad": 0.15,
     "legend.borderaxespad": 0.3,
-    "savefig.dpi": 300,
+    "figure.dpi": 300,
 }
 
 

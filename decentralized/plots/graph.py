@@ -41,24 +41,19 @@ def draw_graph(axes: Axes, graph: nx.Graph, title: str = "") -> None:
     axes.add_collection(edges)
 
     diameter = np.clip(150 / n**0.5 if n > 128 else min(150 / n**0.5, 1300 / n), 0.8, 26)
+    names = [shorten(name, 24) for name in node_names(graph) or map(str, range(n))] if n <= MAX_LABELS else []
+    inside = all(len(name) <= 3 for name in names)
+    diameter *= 1 if inside else 0.55  # to leave room for the names above the dots
+    axes.margins(0.06 if inside else 0.1)
     degrees = np.array([graph.degree[node] for node in range(n)])
     x, y = positions.T
     dots = axes.scatter(x, y, s=diameter**2, color="#9ecae1", linewidths=0, zorder=2, rasterized=crowded)
     if degrees.min() < degrees.max():
         dots.set(array=degrees, cmap="Wistia", facecolor=None, clim=(degrees.min(), degrees.max()))
         axes.figure.colorbar(dots, ax=axes, label="neighbours", shrink=0.4, ticks=MaxNLocator(integer=True))
-    if n <= MAX_LABELS:
-        _label(axes, positions, node_names(graph) or list(map(str, range(n))), diameter)
-
-
-def _label(axes: Axes, positions: np.ndarray, names: list[str], diameter: float) -> None:
-    """Inside the dots if all names fit there, and else above them."""
-    fits = max(map(len, names)) <= 3
-    above: dict[str, Any] = {"xytext": (0, diameter / 2 + 1), "textcoords": "offset points", "va": "bottom"}
-    above |= {
-        "size": np.clip(0.45 * diameter, 5.5, 9),
-        "bbox": {"fc": "w", "alpha": 0.7, "lw": 0, "pad": 0.5},
-    }
-    style = {"va": "center_baseline", "size": 0.45 * diameter} if fits else above
-    for name, (x, y) in zip(names, positions, strict=True):
-        axes.annotate(shorten(name, 24), (x, y), ha="center", **style)
+    style: dict[str, Any] = {"va": "center_baseline", "size": 0.45 * diameter}
+    if not inside:
+        style = {"va": "bottom", "size": np.clip(0.68 * diameter, 5, 9), "xytext": (0, diameter / 2 + 1)}
+        style |= {"textcoords": "offset points", "bbox": {"fc": "white", "alpha": 0.7, "lw": 0, "pad": 0.3}}
+    for node, name in enumerate(names):
+        axes.annotate(name, (x[node], y[node]), ha="center", **style)

@@ -25,6 +25,7 @@ def _shapes(texts: Sequence[str]) -> Iterator[tuple[int, int]]:
     """Columns and letters per line, from the widest: fewer columns first, and then shorter lines."""
     letters = max(1, *map(len, texts))
     for columns in range(min(len(texts), MOST_COLUMNS), 0, -1):
-        yield columns, letters
+        rows = -(-len(texts) // columns)
+        yield -(-len(texts) // rows), letters  # no more than these rows need, so that they fill evenly
     while letters > 1:
         yield 1, (letters := int(0.85 * letters))

@@ -49,6 +49,8 @@ def test_a_sweep_ends_in_a_table_and_resumes(cli, tmp_path):
     assert runs[0] == first and (row["sharing.method"], row["runs"]) == ("full", "2")
     assert float(row["accuracy_mean"]) == pytest.approx(statistics.mean(accuracies))
     assert float(row["accuracy_std"]) == pytest.approx(statistics.stdev(accuracies))
+    assert "2 seeds" in cli("plot", "curves", "grid", "--label=Alone", "--label=Dense", "-ogrid.svg").stdout
+    assert ">Dense<" in (tmp_path / "grid.svg").read_text()
 
 
 def test_a_grid_as_it_is_typed():

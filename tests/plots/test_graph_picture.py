@@ -5,7 +5,7 @@ from matplotlib.figure import Figure
 
 from decentralized.errors import InputError
 from decentralized.plots.graph import draw_graph, plot_graph
-from decentralized.topology import make_graph
+from decentralized.topology import make_graph, read_graph
 from decentralized.topology.layout import layout
 
 PARTS = nx.disjoint_union_all([nx.cycle_graph(5), nx.star_graph(4), nx.empty_graph(2)])
@@ -18,6 +18,12 @@ def test_every_node_and_edge_is_drawn_in_a_place_of_its_own(graph):
     assert len(edges.get_segments()) == len(graph.edges)
     assert len(np.unique(np.asarray(nodes.get_offsets()).round(2), axis=0)) == len(graph)
     assert [label.get_text() for label in axes.texts] == [str(node) for node in graph]
+
+
+def test_nodes_carry_the_names_of_their_file(tmp_path):
+    (tmp_path / "g.txt").write_text("Oslo $Rome$\n$Rome$ 7")
+    draw_graph(axes := Figure().add_subplot(), read_graph(tmp_path / "g.txt"))
+    assert [label.get_text() for label in axes.texts] == ["Oslo", "$Rome$", "7"]
 
 
 def test_neighbours_lie_close_in_a_large_graph():

@@ -1,5 +1,6 @@
 import time
 from contextlib import closing
+from pathlib import Path
 
 import matplotlib
 import numpy as np
@@ -11,6 +12,7 @@ from decentralized.plots.curves import plot_curves
 from decentralized.plots.shared import plot_shared
 from decentralized.records.folder import RunFolder
 from decentralized.records.read import read_runs
+from decentralized.records.run import NodeHistory, Run
 from decentralized.records.shared import LogSettings, SharedLog
 from tests.records.synthetic import write_run
 
@@ -38,6 +40,47 @@ def test_curves_show_the_mean_of_each_run_against_bytes(tmp_path, drawn):
     assert (tmp_path / "new" / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
+def seeded(name, seed, losses):
+    node = NodeHistory.from_values({"loss": dict(enumerate(losses, 1))})
+    return Run(
+        f"{name}{seed}", Path(), "complete", {0: node}, settings={"seed": seed, "sharing.method": name}
+    )
+
+
+def test_seeds_give_one_curve_with_their_standard_deviation(tmp_path, drawn):
+    runs = [
+        seeded("topk", 0, [5, 1]),
+        seeded("topk", 1, [7, 2]),
+        seeded("topk", 2, [9]),
+        seeded("full", 0, [3, 3]),
+    ]
+    caption = plot_curves(runs, tmp_path / "figure.pdf")
+    ((axes,), (legend,)) = drawn[0].axes, drawn[0].legends
+    assert [line.get_ydata().tolist() for line in axes.lines] == [[7, 1.5], [3, 3]]
+    corners = np.unique(axes.collections[0].get_paths()[0].vertices, axis=0)
+    np.testing.assert_allclose(corners, [[1, 5], [1, 9], [2, 1.5 - 0.5**0.5], [2, 1.5 + 0.5**0.5]])
+    assert [text.get_text() for text in legend.get_texts()] == ["topk (2 to 3 seeds)", "full (1 seed)"]
+    assert "standard deviation" in caption
+    saved = (tmp_path / "figure.pdf").read_bytes()
+    assert b"/MediaBox [ 0 0 234 " in saved and b"/FontFile2" in saved and b"/Type3" not in saved
+
+
+@pytest.mark.parametrize(("width", "inches"), [("4 cm", 4 / 2.54), ("page", 6.75)])
+def test_a_legend_is_whole_and_its_curves_differ_in_grey(tmp_path, drawn, width, inches):
+    names = ["a method with a very long name " * 3 + "end", "W" * 60, *map(str, range(10))]
+    runs = [seeded(str(place), 0, [place, 1]) for place in range(len(names))]
+    plot_curves(runs, tmp_path / "figure.png", names=names, width=width, log_y=True, y_range=(0.5, 20))
+    (drawing,), (axes,), (legend,) = drawn, drawn[0].axes, drawn[0].legends
+    box = legend.get_window_extent()
+    assert box.x0 >= 0 and box.x1 <= drawing.bbox.x1 and axes.bbox.y1 <= box.y0 < box.y1 <= drawing.bbox.y1
+    assert ["".join(text.get_text().split()) for text in legend.get_texts()] == [
+        n.replace(" ", "") for n in names
+    ]
+    assert drawing.get_figwidth() == pytest.approx(inches) and axes.bbox.height > 0.8 * drawing.dpi
+    assert len({(line.get_marker(), str(line._unscaled_dash_pattern)) for line in axes.lines}) == len(names)
+    assert (axes.get_yscale(), axes.get_ylim()) == ("log", (0.5, 20))
+
+
 def test_ten_million_parameters_are_quick_and_a_single_one_still_shows(tmp_path, drawn):
     folder = RunFolder.create(tmp_path / "large")
     folder.write_summary({"status": "running", "nodes": []})
@@ -58,8 +101,7 @@ def test_ten_million_parameters_are_quick_and_a_single_one_still_shows(tmp_path,
 def test_names_stay_text(tmp_path, plot):
     name = "_$x^{$"
     runs = read_runs([write_run(tmp_path / name, [0], 5, layers=[(name, (30,))]).path])
-    with matplotlib.rc_context({"svg.fonttype": "none"}):
-        plot(runs, tmp_path / "plot.svg")
+    plot(runs, tmp_path / "plot.svg")
     assert name in (tmp_path / "plot.svg").read_text()
 
 
@@ -75,6 +117,9 @@ def test_logs_of_decentralizepy_are_drawn_beside_ours(reference, tmp_path, drawn
     [
         (plot_curves, "a.png", {"metrics": ["acuracy"]}, "Did you mean 'accuracy'"),
         (plot_curves, "a.png", {"x": "byte"}, "Did you mean 'bytes'"),
+        (plot_curves, "a.png", {"names": ["a", "b"]}, "each of the 1 curves, not 2"),
+        (plot_curves, "a.pdf", {"width": "8"}, "such as 8.5cm"),
+        (plot_curves, "a.pdf", {"y_range": (1, 0)}, "lower end first"),
         (plot_curves, "a.doc", {}, "should end in"),
         (plot_curves, "run/graph.edges/a.png", {}, "cannot write"),
         (plot_shared, "a.png", {"node": 9}, "has no node 9"),
