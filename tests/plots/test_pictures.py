@@ -25,6 +25,9 @@ def drawn(monkeypatch):
     def keep(figure, *arguments, **options):
         figures.append(figure)
         save(figure, *arguments, **options)
+        figure.legend_boxes = [
+            legend.get_window_extent() for legend in figure.legends
+        ]  # in the fonts as saved
 
     monkeypatch.setattr(Figure, "savefig", keep)
     return figures
@@ -71,7 +74,7 @@ def test_a_legend_is_whole_and_its_curves_differ_in_grey(tmp_path, drawn, width,
     runs = [seeded(str(place), 0, [place, 1]) for place in range(len(names))]
     plot_curves(runs, tmp_path / "figure.png", names=names, width=width, log_y=True, y_range=(0.5, 20))
     (drawing,), (axes,), (legend,) = drawn, drawn[0].axes, drawn[0].legends
-    box = legend.get_window_extent()
+    (box,) = drawing.legend_boxes
     assert box.x0 >= 0 and box.x1 <= drawing.bbox.x1 and axes.bbox.y1 <= box.y0 < box.y1 <= drawing.bbox.y1
     assert ["".join(text.get_text().split()) for text in legend.get_texts()] == [
         n.replace(" ", "") for n in names
