@@ -16,8 +16,10 @@ from decentralized.records.run import Run
 from decentralized.records.sweep import VARIANT
 
 # The value of such a key says what it is: "topk", "ring", "dirichlet".
-_SELF_EVIDENT = (VARIANT, "sharing.method", "graph.spec", "graph.schedule", "mixing.rule", "data.partition")
-_SELF_EVIDENT += ("data.name", "model.name", "train.optimizer", "network.mode", "task")
+_SELF_EVIDENT = (
+    *(VARIANT, "sharing.method", "graph.spec", "graph.schedule", "mixing.rule", "data.partition"),
+    *("data.name", "model.name", "train.optimizer", "network.mode", "task"),
+)
 _FILES = ("graph.file", "data.path", "script.path")
 _SEED_FLAG = re.compile(r"(?:^| )--seed[ =]\d+(?= |$)")
 
@@ -87,10 +89,10 @@ def group_runs(runs: Sequence[Run], labels: Sequence[str] = ()) -> list[SeedGrou
 
 
 def _settings(run: Run) -> dict[str, str]:
-    """As text and without the seed. What a sweep varied comes first, and then the method."""
-    order = [*run.point, *(key for key in _SELF_EVIDENT if key in run.settings), *run.settings]
+    """As text and without the seed. What a sweep varied comes first."""
     values = run.settings | run.point
-    settings = {key: _text(values[key]) for key in order if key != "seed"}
+    order = [*run.point, *_SELF_EVIDENT, *run.settings]
+    settings = {key: _text(values[key]) for key in order if key in values and key != "seed"}
     if "script.args" in settings:
         settings["script.args"] = _SEED_FLAG.sub("", _arguments(run)).strip()
     if "graph.file" in settings and run.graph:  # two files may have one name
@@ -146,18 +148,18 @@ def _named_by_the_user(runs: list[Run]) -> bool:
 def _telling_keys(settings: list[dict[str, str]]) -> list[list[str]]:
     """For each group, the keys that tell it from those which the keys before left it confused with.
 
-    So the settings that merely follow from a method's name are left out.
+    The method comes early, so its name stays, and the settings that merely follow from it are left out.
     """
     telling: list[list[str]] = [[] for _ in settings]
     confused = [[place for place, own in enumerate(settings) if own]]
-    for key in dict.fromkeys(key for own in settings for key in own):
+    for key in dict.fromkeys([VARIANT, "sharing.method", *(key for own in settings for key in own)]):
         finer: list[list[int]] = []
         for places in confused:
             by_value = defaultdict(list)
             for place in places:
                 by_value[settings[place].get(key)].append(place)
             for place in places if len(by_value) > 1 else ():
-                telling[place].append(key)
+                telling[place] += [key] * (key != VARIANT or key in settings[place])
             finer += by_value.values()
         confused = finer
     return telling

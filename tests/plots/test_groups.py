@@ -40,6 +40,17 @@ def test_seeds_are_grouped_and_labelled_by_what_else_differs(settings, labels):
     assert found == [(label, 2) for label in labels]
 
 
+def test_the_method_is_named_among_the_runs_of_other_sweeps():
+    points = [
+        ({"train.lr": 1}, FULL),
+        ({"train.lr": 2}, FULL),
+        ({"train.lr": 3}, TOPK),
+        ({"variant": "Ours"}, TOPK),
+    ]
+    runs = [Run("seed=0", Path(), "complete", {}, settings=own, point=point) for point, own in points]
+    assert [group.label for group in group_runs(runs)] == ["full, lr 1", "full, lr 2", "topk", "Ours"]
+
+
 def test_a_script_may_take_the_seed_itself():
     arguments = (["--seed", "1", "--lr=1"], ["--seed=2", "--lr=1"], ["--lr=2", "--seed", "1"])
     assert labelled(*({"seed": 0, "script.args": own} for own in arguments)) == [("--lr=1", 2), ("--lr=2", 1)]
