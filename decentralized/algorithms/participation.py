@@ -15,7 +15,9 @@ from decentralized.settings import Settings
 
 class ParticipationSettings(Settings):
     count: PositiveInt | Annotated[list[NonNegativeInt], Field(min_length=2, max_length=2)] | None = None
+    """How many nodes train in a round, or `[fewest, most]` for a number that is drawn in each."""
     fraction: float | None = Field(None, gt=0, le=1)
+    """The share of the nodes that train in a round, in place of `count`."""
 
     def bounds(self, nodes: int) -> tuple[int, int]:
         """The fewest and the most nodes that train."""

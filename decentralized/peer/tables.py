@@ -8,22 +8,32 @@ from decentralized.settings import Settings
 
 
 class CheckpointSettings(Settings):
-    every: int = Field(100, ge=0)  # rounds; with 0, only on Ctrl-C
-    keep_every: int | None = Field(None, ge=1)  # rounds between models that are kept for good
+    every: int = Field(100, ge=0)
+    """Rounds between checkpoints. With 0, one is written only on Ctrl-C."""
+    keep_every: int | None = Field(None, ge=1)
+    """Rounds between models that are kept for good, in `nodes/<id>/rounds/`."""
 
 
 class ValidationSettings(Settings):
     """On samples that each node holds out of its own training data."""
 
     every: PositiveInt = 10
-    fraction: float = Field(0.1, gt=0, lt=1)  # an experiment holds out this share,
-    samples: PositiveInt = 500  # and at most so many
+    """Rounds between validations."""
+    fraction: float = Field(0.1, gt=0, lt=1)
+    """The share of its training data that each node of an experiment holds out."""
+    samples: PositiveInt = 500
+    """The most samples that it holds out."""
     metric: Literal["loss", "accuracy"] = "loss"
+    """The score that decides which model is best."""
 
-    plateau: PositiveInt | None = None  # polls with no new best, after which the learning rate drops
+    plateau: PositiveInt | None = None
+    """Lower the learning rate when the nodes' mean score has not improved so many times in a row."""
     factor: float = Field(0.5, gt=0, lt=1)
-    stop: PositiveInt | None = None  # polls with no new best, after which the run ends
-    fall_back: float | None = Field(None, ge=0)  # when worse than the best by this share of it
+    """What a plateau multiplies the learning rate by."""
+    stop: PositiveInt | None = None
+    """End the run when the nodes' mean score has not improved so many times in a row."""
+    fall_back: float | None = Field(None, ge=0)
+    """Return to the best state when the loss, or the error rate, exceeds the best by this share of it."""
 
     @property
     def steers(self) -> bool:
@@ -31,5 +41,7 @@ class ValidationSettings(Settings):
 
 
 class ConsolidateSettings(Settings):
-    group_size: int = Field(4, ge=2, le=64)  # larger groups outvote more wrong members, and send more
-    threshold: float | None = None  # the score that a model needs, in the eyes of most of its group
+    group_size: int = Field(4, ge=2, le=64)
+    """Models in one mean. A group needs three members to outvote a wrong one, and larger ones send more."""
+    threshold: float | None = None
+    """A model goes in only if most of its group score it at least this well. For a loss, it is a ceiling."""

@@ -31,11 +31,14 @@ SAVE_COST = 0.005  # and further if saving them would take more than this part o
 
 
 class LogSettings(Settings):
-    """The `[log]` table. Nodes are chosen by a list of ids, or all or none by true or false."""
+    """The `[log]` table."""
 
     save_shared: bool | list[int] = Field(default=[0, 1])
+    """The nodes that log which indices they send in each round; `true` for all, `false` for none."""
     save_accumulated: bool | list[int] = False
+    """The nodes that log their accumulator, at 4 bytes per parameter and round."""
     tensorboard: bool = False
+    """Write events during the run, for `tensorboard --logdir RUN_DIR`."""
 
     @field_validator("save_shared", "save_accumulated", mode="before")
     @classmethod

@@ -26,10 +26,15 @@ class ScheduleSettings(Settings):
     """The learning rate by round, as a share of the optimizer's own."""
 
     shape: str = "constant"
-    warmup: NonNegativeInt = 0  # rounds in which it rises to the full rate
-    final: float = Field(0.0, ge=0, le=1)  # linear and cosine end here, and step goes no lower
-    every: PositiveInt = 100  # step, like the next
+    """`constant`, `linear`, `cosine`, `step`, or `file.py:function` of the round and the number of rounds."""
+    warmup: NonNegativeInt = 0
+    """Rounds in which the learning rate rises evenly to the full one."""
+    final: float = Field(0.0, ge=0, le=1)
+    """The share of the rate at which `linear` and `cosine` end, and under which `step` does not go."""
+    every: PositiveInt = 100
+    """Rounds between two drops of `step`."""
     factor: float = Field(0.5, gt=0, le=1)
+    """What each drop of `step` multiplies the rate by."""
 
     @field_validator("shape")
     @classmethod
@@ -41,14 +46,19 @@ class ScheduleSettings(Settings):
 
 
 class GradientSettings(Settings):
-    clip: float = Field(gt=0)  # the longest that all of a step's gradients together may be
+    clip: float = Field(gt=0)
+    """The longest that all of a step's gradients together may be."""
 
 
 class PersonalSettings(Settings):
-    layers: Annotated[list[str], BeforeValidator(_listed)] = Field(default_factory=list)  # these stay home
+    layers: Annotated[list[str], BeforeValidator(_listed)] = Field(default_factory=list)
+    """Parameters, buffers or modules that are never sent. A name may hold `*`."""
     method: Literal["none", "apfl"] = "none"
-    alpha: float = Field(0.75, ge=0, le=1)  # the private model's first share in a prediction
+    """`apfl` trains a private model beside the shared one, and blends their predictions."""
+    alpha: float = Field(0.75, ge=0, le=1)
+    """The private model's share in a prediction, at the start."""
     alpha_lr: float = Field(0.01, ge=0)
+    """The learning rate of that share."""
 
 
 class FaultySettings(Settings):
@@ -61,16 +71,22 @@ class ScriptSettings(Settings):
     """The user's own loop, in place of a task."""
 
     path: str
+    """The script that each node runs. `decentralized launch` sets it."""
     args: list[str] = Field(default_factory=list)
+    """The script's arguments."""
 
 
 class RunSettings(Settings):
     """What an experiment says whatever it trains."""
 
     seed: int = Field(0, ge=0, lt=2**63)
+    """Fixes the graph, the partition, the first weights and the batches."""
     rounds: int = Field(100, ge=1, lt=2**31)
+    """The length of the run. A round is some local steps and one exchange."""
     task: str = "supervised"
+    """What is trained: `supervised`, `text` or `rl`."""
     init: Literal["adopt", "keep"] = "adopt"
+    """With `adopt`, all nodes start from the weights of the lowest id. With `keep`, each from its own."""
     script: ScriptSettings | None = None
     graph: GraphSettings = GraphSettings()
     network: NetworkSettings = NetworkSettings()
@@ -84,6 +100,7 @@ class RunSettings(Settings):
     faulty: FaultySettings | None = None
     simulation: SimulationSettings | None = None
     profile: bool | None = None
+    """Write a Python profile into each node's folder, as `--profile` does."""
 
 
 def rate_by_round(settings: ScheduleSettings, rounds: int) -> Callable[[int], float]:

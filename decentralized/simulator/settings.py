@@ -9,11 +9,12 @@ from decentralized.settings import Settings
 
 
 class Crash(Settings):
-    """At 0, the node does not start until its `restart`."""
-
     node: NonNegativeInt
+    """The node that is killed."""
     at: NonNegativeFloat
+    """The second at which it is killed. With 0, it does not start until `restart`."""
     restart: NonNegativeFloat | None = None
+    """The second at which its script begins again."""
 
     @model_validator(mode="after")
     def _in_order(self) -> Self:
@@ -23,12 +24,14 @@ class Crash(Settings):
 
 
 class Partition(Settings):
-    """Cuts the links between `nodes` and `others`, which by default are all the rest."""
-
     nodes: list[NonNegativeInt]
+    """The nodes on one side of the cut."""
     others: list[NonNegativeInt] | None = None
+    """The nodes on the other side; by default all the rest."""
     at: NonNegativeFloat
+    """The second at which their links are cut."""
     heal: NonNegativeFloat | None = None
+    """The second at which the links work again."""
 
     @model_validator(mode="after")
     def _in_order(self) -> Self:
@@ -38,15 +41,20 @@ class Partition(Settings):
 
 
 class SimulationSettings(Settings):
-    # A list is dealt to the nodes in turn. "measured" is the CPU time of all that the node does.
     step_ms: (
         NonNegativeFloat | Annotated[list[NonNegativeFloat], Field(min_length=1)] | Literal["measured"]
     ) = 10.0
-    jitter_ms: NonNegativeFloat = 0.0  # each packet is late by up to this, so packets overtake each other
+    """Milliseconds that a step takes. A list is dealt to the nodes in turn. `measured` takes the CPU time of
+    all that a node does, so times then differ from run to run."""
+    jitter_ms: NonNegativeFloat = 0.0
+    """Each packet is late by up to so many milliseconds, so packets overtake each other."""
     duplication: float = Field(0.0, ge=0, le=1)
+    """The share of the packets that arrive twice."""
     crashes: list[Crash] = Field(default_factory=list)
     partitions: list[Partition] = Field(default_factory=list)
-    listeners: list[NonNegativeInt] | None = None  # with these, the network is open, and the others only dial
+    listeners: list[NonNegativeInt] | None = None
+    """Simulate sites that join by invite and form their own graph: these nodes listen, the others only dial,
+    and node 0 founds the network. Nobody knows of a late node before it starts."""
 
     @model_validator(mode="after")
     def _founded(self) -> Self:

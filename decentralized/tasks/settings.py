@@ -48,8 +48,11 @@ class ModelSettings(TaskSettings):
     code_keys = ("name",)
 
     name: str = "mlp"
+    """`mlp`, `cnn`, `lenet`, `femnist-cnn`, or `file.py:function`."""
     hidden: list[Annotated[int, Field(gt=0, le=MAX_WIDTH)]] = Field(default=[128], max_length=256)
+    """The widths of the MLP's hidden layers. `[]` gives a linear model."""
     options: dict[str, Any] | None = None
+    """Keyword arguments for your function."""
 
     @field_validator("name")
     @classmethod
@@ -70,13 +73,23 @@ class TrainSettings(TaskSettings):
     code_keys = ("optimizer", "loss")
 
     optimizer: str = "sgd"
+    """Any class of `torch.optim`, or `file.py:function`. It gets every key of `[train]` that is not listed
+    here, such as `momentum = 0.9`."""
     lr: float | None = Field(default=None, ge=0)
+    """The learning rate; by default 0.1 for `sgd`, and else torch's."""
     options: dict[str, Any] | None = None
+    """More arguments of the optimizer."""
     batch_size: PositiveInt = 32
+    """Samples in a step. They are shuffled in each epoch, whose last batch may be short."""
     local_steps: PositiveInt = 5
-    local_epochs: PositiveInt | None = None  # replaces local_steps
+    """Steps in a round."""
+    local_epochs: PositiveInt | None = None
+    """Epochs in a round, in place of `local_steps`."""
     loss: str = "cross-entropy"
+    """`cross-entropy`, `file.py:function`, or `mse` or `l1`, which predict quantities and report no
+    accuracy."""
     device: str = "cpu"
+    """`cpu`, `mps`, `cuda:N`, or `cuda`, which deals the machine's GPUs to the nodes in turn."""
 
     @field_validator("optimizer")
     @classmethod
@@ -117,8 +130,11 @@ class EvalSettings(TaskSettings):
     code_keys = ("metric",)
 
     every: PositiveInt = 10
+    """Rounds between evaluations."""
     metric: str | None = None
+    """Your own `file.py:function`, reported under its name beside accuracy and loss."""
     samples: PositiveInt | None = None
+    """Evaluate on a fixed random subset of this size; by default on all."""
 
     @field_validator("metric")
     @classmethod
@@ -131,7 +147,11 @@ class ReplaySettings(TaskSettings):
 
     file_keys = ("path",)
 
-    path: str | None = None  # in the format of the training data; without it, a draw from that data
-    samples: PositiveInt = 200  # at most
-    steps: PositiveInt = 1  # of plain SGD, after each mix
-    lr: float | None = Field(None, gt=0)  # by default train.lr
+    path: str | None = None
+    """Trusted data in the format of the training data; by default one draw from all nodes' data."""
+    samples: PositiveInt = 200
+    """The most samples that are used."""
+    steps: PositiveInt = 1
+    """Steps of plain SGD on them after each round."""
+    lr: float | None = Field(None, gt=0)
+    """Their learning rate, which follows no schedule; by default `train.lr`."""

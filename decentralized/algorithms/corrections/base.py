@@ -29,7 +29,8 @@ class Correction(Part):
     """
 
     class Settings(Part.Settings):
-        warmup: NonNegativeInt | None = None  # rounds without the correction
+        warmup: NonNegativeInt | None = None
+        """Rounds at the start in which the correction is off."""
 
     sums_pulls: ClassVar[bool] = False  # so views must be whole, and both ends of a link must agree
     tracks: ClassVar[bool] = False  # z = y − x travels too, whole

@@ -35,8 +35,12 @@ class Drift(Shifting):
     """
 
     class Settings(Correction.Settings):
-        kappa: float = Field(0.5, gt=0, le=1)  # higher reacts sooner, and oscillates sooner
-        leak: float = Field(0.01, ge=0, lt=1)  # λ
+        kappa: float = Field(0.5, gt=0, le=1)
+        """κ: higher corrects sooner, and oscillates sooner. The default is 0.1 under `broadcast`, and 0.3
+        under `delta`."""
+        leak: float = Field(0.01, ge=0, lt=1)
+        """λ: higher damps oscillation, and leaves more drift. The default is 0.02 under `broadcast` and
+        `delta`."""
 
     sums_pulls = True
 
@@ -59,7 +63,8 @@ class Tracking(Shifting):
     """
 
     class Settings(Correction.Settings):
-        leak: float = Field(0.01, ge=0, lt=1)  # λ, as in `Drift`
+        leak: float = Field(0.01, ge=0, lt=1)
+        """λ, the share of the correction that fades in each round."""
 
     tracks = True
 
@@ -76,6 +81,7 @@ class Momentum(Shifting):
 
     class Settings(Correction.Settings):
         beta: float = Field(0.9, ge=0, lt=1)
+        """β, the share of the momentum that a round keeps."""
 
     def follow(self, mixed: Mixed) -> None:
         beta = self.settings.beta
@@ -127,10 +133,14 @@ class Proximal(Correction):
     """FedProx: add (μ_i / 2) ‖y − x‖² to the loss, with μ_i = μ or μ h_i / mean(h)."""
 
     class Settings(Correction.Settings):
-        mu: NonNegativeFloat | list[NonNegativeFloat] = 0.1  # or one for each node; higher holds tighter
+        mu: NonNegativeFloat | list[NonNegativeFloat] = 0.1
+        """μ, or one for each node: higher holds the local steps closer to where they began."""
         scale: Literal["heterogeneity"] | None = None
-        power: float | None = Field(None, gt=0, le=8)  # of the heterogeneity, like the next
+        """Multiply each node's μ by its heterogeneity h, over the mean h of all nodes."""
+        power: float | None = Field(None, gt=0, le=8)
+        """h is the standard deviation of the node's class counts to this power; by default 0.8."""
         proportions: bool | None = None
+        """Compute h from the classes' shares in place of their counts."""
 
         def needs(self) -> dict[str, str]:
             return {"class_counts": "correction.scale = 'heterogeneity'"} if self.scale else {}

@@ -22,9 +22,13 @@ class Outer(Correction):
 
     class Settings(Correction.Settings):
         optimizer: str = "sgd"
+        """Any class of `torch.optim` that needs no closure, or `file.py:function`."""
         lr: float | None = Field(None, gt=0)
-        options: dict[str, Any] | None = None  # more arguments of the optimizer
+        """Its learning rate; by default 1 for `sgd`, and else torch's."""
+        options: dict[str, Any] | None = None
+        """More arguments of the optimizer. `sgd` has a `momentum` of 0.5 unless you give one."""
         clip: float | None = Field(None, gt=0)
+        """The longest that its gradient may be."""
 
         def optimizing(self, parameter: Tensor) -> torch.optim.Optimizer:
             key = "correction.optimizer"

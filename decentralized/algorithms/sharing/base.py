@@ -45,6 +45,7 @@ class Method(Part):
 
     class Settings(Part.Settings):
         buffers: Literal["average", "local"] = "average"
+        """Whether float buffers, such as BatchNorm's statistics, are averaged or stay each node's own."""
 
         def correction(self) -> dict[str, object]:
             """The `[correction]` table that goes with this method, unless the user gives another."""

@@ -36,13 +36,18 @@ class Choco(Sharing):
 
     class Settings(Sharing.Settings):
         compressor: Literal["topk", "random", "sign", "threshold"] = "topk"
-        gamma: float | None = Field(
-            None, gt=0, le=1
-        )  # lower is slower and safer; the default suits the compressor
-        alpha: float = Field(0.1, gt=0, le=1)  # topk and random
-        quantile: float = Field(0.9, ge=0, lt=1)  # threshold, like the next two
+        """How a node compresses the difference between its model and its public copy."""
+        gamma: float | None = Field(None, gt=0, le=1)
+        """γ, the mixing step: lower is slower and safer. The default is √`alpha` for `topk`, `alpha` for
+        `random`, 0.4 for `sign`, and √(1 − `quantile`) for `threshold`."""
+        alpha: float = Field(0.1, gt=0, le=1)
+        """The share of the values that `topk` and `random` send."""
+        quantile: float = Field(0.9, ge=0, lt=1)
+        """`threshold` sends the values of each tensor that lie over this quantile."""
         bits: int = Field(8, ge=1, le=16)
+        """`threshold` rounds them to 2^`bits` even levels."""
         annealing: float = Field(1.0, gt=0, le=1)
+        """`threshold` multiplies its quantile by this in each round."""
 
         def check(self, mixing: Any, correction: Any) -> None:
             if correction.part.sums_pulls:

@@ -15,6 +15,7 @@ class Full(Sharing):
 
     class Settings(Sharing.Settings):
         precision: Precision = "fp32"
+        """How the values are rounded for sending. `fp32` loses nothing."""
 
     def __init__(self, settings: Settings, context: Context, x: Tensor) -> None:
         super().__init__(settings, context, x)

@@ -22,9 +22,14 @@ class SignedTopK(Method):
     """A method whose messages have `k` such values, or as many as fit into `room` bytes."""
 
     class Settings(Method.Settings):
-        alpha: float | None = Field(None, gt=0, le=1)  # the part of the model that a message covers
-        budget: int | None = Field(None, gt=0)  # bytes that a node sends in a round, without headers
-        guard: float | None = Field(None, ge=0)  # a runaway's steps are this many times the others'; 0 is off
+        alpha: float | None = Field(None, gt=0, le=1)
+        """The share of the weights that one update covers, in place of `budget`. With neither, `delta` takes
+        0.045 and at least 3,000 values, and `broadcast` its default budget."""
+        budget: int | None = Field(None, gt=0)
+        """Bytes that a node sends in a round, without headers. Under `broadcast` that includes the updates
+        that it passes on, and the default is about a hundredth of what `full` sends."""
+        guard: float | None = Field(None, ge=0)
+        """A node withholds steps that are this many times its neighbours'; by default 25, and 0 is off."""
 
         @model_validator(mode="after")
         def _one_knob(self) -> Self:

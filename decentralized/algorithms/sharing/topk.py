@@ -44,15 +44,24 @@ class TopK(Sharing):
     """
 
     class Settings(Sharing.Settings):
-        alpha: Alpha | Annotated[list[Alpha], Field(min_length=1)] = 0.1  # from a list, one draw a round
-        metadata_cap: float = Field(1.0, ge=0, le=1)  # from this alpha on, send all and no indices
+        alpha: Alpha | Annotated[list[Alpha], Field(min_length=1)] = 0.1
+        """The share of the values that is sent. From a list, each node draws one in every round."""
+        metadata_cap: float = Field(1.0, ge=0, le=1)
+        """From this `alpha` on, send everything, without indices, and clear the accumulator."""
         accumulation: bool = True
+        """Choose values by their change since they were last sent, and not by this round's alone."""
         accumulate_averaging_changes: bool = False
+        """Accumulate what mixing changes too."""
         transform: str | Function = "identity"
-        inverse: str | Function | None = None  # of the user's own transform
+        """Choose and send coefficients of `identity`, `wavelet`, `fft`, or your function of a vector."""
+        inverse: str | Function | None = None
+        """The inverse of your `transform`. Without it, that only scores, and plain weights are sent."""
         wavelet: str = "haar"
+        """The wavelet's name in PyWavelets."""
         level: int = Field(4, ge=1)
+        """The levels of the wavelet transform."""
         precision: Precision = "fp32"
+        """How the values are rounded for sending. `fp32` loses nothing."""
 
         @field_validator("transform")
         @classmethod
@@ -277,7 +286,9 @@ class RandomSubset(Sharing):
 
     class Settings(Sharing.Settings):
         alpha: float = Field(0.1, gt=0, le=1)
+        """The share of the values that is sent."""
         precision: Precision = "fp32"
+        """How the values are rounded for sending. `fp32` loses nothing."""
 
     partial = True
 
