@@ -1,4 +1,4 @@
-"""The figures of docs/consolidation.md: python -m analysis.consolidation offline | bytes | w1 [SEED]..."""
+"""For docs/figures.md: python -m analysis.consolidation offline | bytes | w1 [SEED]..."""
 
 import os
 import statistics

@@ -1,4 +1,4 @@
-"""The table of docs/corrections.md: every correction on W1, at its default settings.
+"""For docs/figures.md: every correction on W1, at its default settings.
 
 python -m analysis.corrections [--seeds 0 1 2] [--only TEXT]
 """
