@@ -31,7 +31,7 @@ def anchors(page):
 
 
 def links(page):
-    """As (text, file, anchor), for the links and pictures that stay in the project."""
+    """As (url, file, anchor), for the links and pictures that stay in the project."""
     for child in (child for token in tokens(page) for child in token.children or ()):
         if (url := child.attrGet("href") or child.attrGet("src")) and not (parts := urlsplit(url)).scheme:
             file = (page.parent / unquote(parts.path)).resolve() if parts.path else page

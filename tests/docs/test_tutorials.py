@@ -69,9 +69,9 @@ def free_port():
 
 
 def assert_alike(shown, said):
-    """The same words, and nearly the same numbers: another CPU rounds differently. Times are free."""
+    """The same words, and nearly the same numbers: another CPU rounds differently."""
     for line in shown.splitlines():
-        timeless = re.sub(r"[\d.]+ s$", "", line)
+        timeless = line.removesuffix("… s")
         words = re.split(r"\d+(?:\.\d+)?", timeless)
         found = re.search(r"(\d+(?:\.\d+)?)".join(map(re.escape, words)), said)
         assert found, f"{line!r} is not in {said}"
