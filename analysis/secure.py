@@ -11,12 +11,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from analysis.accuracy import WORKLOADS, Results, Trial
+from analysis.accuracy import Results, Trial
 from analysis.harness import SEEDS, W1, Kept, percent, print_row, run
 
+SECURE = {"privacy.secure": True}
+ROWS = {
+    "W1": ("W1", SECURE),
+    "W1, budget 34 kB": ("W1", SECURE | {"sharing.budget": 34_000}),
+    **{workload: (workload, SECURE) for workload in ("IID", "Adam", "CNN")},
+}
 
-def measure(workload: str, seed: int) -> dict[str, Any]:
-    settings = Trial(workload, "broadcast").settings() | {"privacy.secure": True}
+
+def measure(row: str, seed: int) -> dict[str, Any]:
+    workload, more = ROWS[row]
+    settings = Trial(workload, "broadcast").settings() | more
     summary = run(W1, settings, seed, simulated=True).summary
     return {"accuracy": summary.get("accuracy"), "bytes": summary["bytes_sent"] // len(summary["nodes"])}
 
@@ -32,12 +40,12 @@ if __name__ == "__main__":
         Results(given.only, False),
     )
     print_row(["Workload", "Secure, %", "Fewer bytes", "Without, %", "Fewer bytes", "Seeds"], header=True)
-    for workload in [name for name in WORKLOADS if name in ("W1", "IID", "Adam", "CNN")]:
-        secure = {s: kept.get(f"{workload} / seed {s}", partial(measure, workload, s)) for s in given.seeds}
+    for row, (workload, _) in ROWS.items():
+        secure = {s: kept.get(f"{row} / seed {s}", partial(measure, row, s)) for s in given.seeds}
         plain = [others.get(Trial(workload, "broadcast", seed=seed)) for seed in secure if secure[seed]]
         if plain and (full := others.get(Trial(workload, "full"))):
             cells = []
             for runs in (list(filter(None, each)) for each in (secure.values(), plain)):
                 fewer = full["bytes"] / statistics.fmean(found["bytes"] for found in runs)
                 cells += [percent(found["accuracy"] for found in runs), f"{fewer:.0f}x"]
-            print_row([workload, *cells, len(plain)])
+            print_row([row, *cells, len(plain)])

@@ -35,6 +35,9 @@ class Subspace:
         }
         self.runs = np.array([run for shape in self._shapes for run in _runs(shape, rank)])  # of like values
         self._lengths = [sum(_runs(shape, rank)) for shape in self._shapes]
+        self.is_whole = np.repeat(
+            [at not in self.bases for at in range(len(segments))], self._lengths
+        )  # by value
 
     @staticmethod
     def highest_rank(segments: Sequence[Segment], values: float) -> int:

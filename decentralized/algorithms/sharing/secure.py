@@ -14,8 +14,10 @@ from decentralized.algorithms.privacy.masks import Field, size_of
 from decentralized.algorithms.sharing.broadcast import Broadcast
 from decentralized.algorithms.subspace import Subspace
 
-BETA = 0.98  # lower forgets more of what the subspace has missed
+BETA = 0.97  # lower forgets more of what the subspace has missed
 STALLED = 0.5  # in its place while no sum opens, since the steps then start from the same z again and again
+MOST_GAIN = 1.7
+DEARER = 4  # times the default budget: a common subspace holds less of a change than a node's own top-k
 HEAD = 64  # bytes of an update that are not masked
 
 _LEAST_BITS, _MOST_BITS = 5, 16  # of a node's own value
@@ -37,9 +39,10 @@ class SecureBroadcast(Broadcast):
     """Top-k's indices would give a node away, so all nodes project onto one `Subspace` S instead.
 
         e = β e + (y − x)
-        w = round(clip(S e / step));  send w, masked
-        z += Sᵀ mean_j w_j · step;  e −= Sᵀ w · step;  x = z
+        w = round(clip(g S e / step));  send w, masked
+        z += Sᵀ mean_j w_j · step;  e −= Sᵀ w · step / g;  x = z
 
+    g = ‖e‖ / ‖S e‖, up to a limit, makes up for what β forgets. It is 1 for layers that travel whole.
     Each run of values has a step, which follows the geometric mean of the nodes' peaks. Those are summed too.
     A node's w is so small that no sum can overflow, and what clipping and rounding leave stays in e.
     """
@@ -49,7 +52,8 @@ class SecureBroadcast(Broadcast):
         context = self.context
         assert context.model
         carry = _carry(4 if context.is_open else context.size)
-        bits = 8 * (self.room - HEAD) if self.room else self.k * (_LEAST_BITS + carry)
+        room = self.room and self.room * (1 if self.settings.budget else DEARER)
+        bits = 8 * (room - HEAD) if room else self.k * (_LEAST_BITS + carry)
         rank = Subspace.highest_rank(context.segments, bits / (_LEAST_BITS + carry))
         self.subspace, self._spans = Subspace(context.segments, rank, x), context.model.buffers.spans
         self._bits = min(_MOST_BITS, max(_LEAST_BITS, bits // int(self.subspace.runs.sum()) - carry))
@@ -58,7 +62,7 @@ class SecureBroadcast(Broadcast):
         self._moving = torch.ones(len(self._spans), dtype=torch.bool, device="cpu")  # buffers that travel
         self._chain = torch.zeros(16, dtype=torch.uint8, device="cpu")
         self.largest = HEAD + size_of(self.fields(2**16))
-        self._own = np.zeros(0)
+        self._own = self._gains = np.zeros(0)  # of the update that is on its way
         self._reset()
 
     @property
@@ -82,7 +86,10 @@ class SecureBroadcast(Broadcast):
 
     def numbers(self, weight: float, size: float, skew: int, own: Tensor, common: Tensor) -> np.ndarray:
         """This node's term of the sum. `own` and `common` are the buffers."""
-        values, runs = self.subspace.compress(self.accumulator) * weight, self.subspace.runs
+        values, runs = self.subspace.compress(self.accumulator), self.subspace.runs
+        gain = math.sqrt(self.vectors.squares() / (np.vdot(values, values) or math.inf))
+        self._gains = np.where(self.subspace.is_whole, 1.0, np.clip(gain, 1, MOST_GAIN))
+        values *= weight * self._gains
         peaks, steps = np.maximum.reduceat(np.abs(values), runs.cumsum() - runs), self._steps()
         whole = np.rint(values / steps).clip(-self._most, self._most)
         self._own = whole * steps
@@ -108,10 +115,10 @@ class SecureBroadcast(Broadcast):
         mean, averaged = (whole - self._most) * self._steps(), self._travelling()
         self.subspace.add(mean, self.z, 1.0)
         if weight:
-            self.subspace.add(self._own, self.accumulator, -1 / weight)
+            self.subspace.add(self._own / self._gains, self.accumulator, -1 / weight)
             self.apart = float(np.linalg.norm(mean - self._own))
             if pull:
-                self.subspace.add(mean - self._own, pull[0], pull[1] * (1 + 2 * self.skew))
+                self.subspace.add((mean - self._own) / self._gains, *pull)
         pieces = torch.from_numpy(moves * _UNIT).split([span.stop - span.start for span in averaged] or [0])
         for span, move in zip(averaged, pieces, strict=False):
             buffers[span] = buffers[span].double() + move
