@@ -1,6 +1,7 @@
 """A picture of a graph."""
 
 from pathlib import Path
+from typing import Any
 
 import networkx as nx
 import numpy as np
@@ -9,6 +10,8 @@ from matplotlib.collections import LineCollection
 from matplotlib.ticker import MaxNLocator
 
 from decentralized.plots.figure import figure
+from decentralized.plots.labels import shorten
+from decentralized.topology import node_names
 from decentralized.topology.layout import layout
 from decentralized.topology.specs import sorted_links
 
@@ -22,7 +25,7 @@ def plot_graph(graph: nx.Graph, path: Path, title: str = "") -> None:
 
 
 def draw_graph(axes: Axes, graph: nx.Graph, title: str = "") -> None:
-    """Nodes are coloured by degree where degrees differ, and carry their ids where there is room."""
+    """Nodes are coloured by degree where degrees differ, and carry their names where there is room."""
     n, positions = len(graph), layout(graph)
     links = np.array(sorted_links(graph), dtype=int).reshape(-1, 2)
     caption = f"{n:,} nodes, {len(links):,} edges"
@@ -38,12 +41,19 @@ def draw_graph(axes: Axes, graph: nx.Graph, title: str = "") -> None:
     axes.add_collection(edges)
 
     diameter = np.clip(150 / n**0.5 if n > 128 else min(150 / n**0.5, 1300 / n), 0.8, 26)
+    names = [shorten(name, 24) for name in node_names(graph) or map(str, range(n))] if n <= MAX_LABELS else []
+    inside = all(len(name) <= 3 for name in names)
+    diameter *= 1 if inside else 0.55  # to leave room for the names above the dots
+    axes.margins(0.06 if inside else 0.1)
     degrees = np.array([graph.degree[node] for node in range(n)])
     x, y = positions.T
     dots = axes.scatter(x, y, s=diameter**2, color="#9ecae1", linewidths=0, zorder=2, rasterized=crowded)
     if degrees.min() < degrees.max():
         dots.set(array=degrees, cmap="Wistia", facecolor=None, clim=(degrees.min(), degrees.max()))
         axes.figure.colorbar(dots, ax=axes, label="neighbours", shrink=0.4, ticks=MaxNLocator(integer=True))
-    if n <= MAX_LABELS:
-        for node in range(n):
-            axes.text(x[node], y[node], str(node), ha="center", va="center_baseline", size=0.45 * diameter)
+    style: dict[str, Any] = {"va": "center_baseline", "size": 0.45 * diameter}
+    if not inside:
+        style = {"va": "bottom", "size": np.clip(0.68 * diameter, 5, 9), "xytext": (0, diameter / 2 + 1)}
+        style |= {"textcoords": "offset points", "bbox": {"fc": "white", "alpha": 0.7, "lw": 0, "pad": 0.3}}
+    for node, name in enumerate(names):
+        axes.annotate(name, (x[node], y[node]), ha="center", **style)

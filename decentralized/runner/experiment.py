@@ -109,7 +109,8 @@ class Experiment:
         """Whether sites must agree on classes and scaling without a word about their rows. Imports torch."""
         from decentralized.algorithms.privacy.settings import PrivacySettings
 
-        return PrivacySettings.parse(self.peer_tables.get("privacy"), "privacy").clip is not None
+        privacy = PrivacySettings.parse(self.peer_tables.get("privacy"), "privacy")
+        return privacy.clip is not None or privacy.secure
 
     def resuming(self, file: Path) -> Self:
         """If it names no sharing method, it goes on with that of the run which `file` describes."""

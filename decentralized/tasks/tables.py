@@ -66,6 +66,7 @@ class SupervisedTables(SampleTables):
             has_classes,
             standardize=data.scale == "standard" or (data.scale == "auto" and data.name == "csv"),
             pixels=data.scale == "auto" and train.x.dtype == np.uint8,
+            labels_are_meant=bool(classes),
             classes=classes,
             categories={fold(name): known for name, known in (data.categories or {}).items()},
             ranges={fold(name): ends for name, ends in (data.ranges or {}).items()},

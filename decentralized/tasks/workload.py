@@ -50,7 +50,7 @@ class RawData(NamedTuple):
 
     @property
     def can_be_told(self) -> bool:
-        return len(msgpack.packb(self.summary.model_dump())) <= MAX_SUMMARY_BYTES
+        return len(msgpack.packb(self.summary.told())) <= MAX_SUMMARY_BYTES
 
     def facts(self) -> dict[str, Any]:
         labelled = (self.train, self.test) if self.agreement.has_classes else ()
@@ -67,7 +67,7 @@ class RawData(NamedTuple):
         return NodeData(*self.agreement.apply(encoding, self.train, self.test), encoding)
 
     def check_classes(self, summaries: Mapping[str, DataSummary]) -> None:
-        check_classes(summaries, declared=bool(self.agreement.classes))
+        check_classes(summaries, declared=self.agreement.labels_are_meant)
 
     def remarks(self, encoding: Encoding) -> Iterable[str]:
         return self.agreement.remarks(encoding, self.train, self.test)
@@ -244,14 +244,12 @@ class OwnData:
 
     def task(self, node: int, gather: AllGather) -> Task:
         site = self.sites[node]
-        told = site.summary.model_dump()
+        told = site.summary.told()
         heard = gather("data", told, _fits) if self.is_open else gather("data", told)
         named: dict[str, DataSummary] = {}
         for other, value in heard.items():
             summary = DataSummary.received(value, other)
-            if not (
-                self.dealt and any(summary.model_dump() == known.model_dump() for known in named.values())
-            ):
+            if not (self.dealt and any(summary.told() == known.told() for known in named.values())):
                 named[f"node {other}"] = summary
         try:
             if self.is_open and node not in heard:  # for the message, if that is why

@@ -8,7 +8,6 @@ import pytest
 from decentralized.errors import InputError, NodeError
 from decentralized.peer.invitation import to_offer
 from decentralized.runner.experiment import Experiment
-from decentralized.tasks.data.summary import DataSummary
 
 SITES = {"path": "site{node}.csv", "test_fraction": 0}
 DECLARED = {
@@ -160,9 +159,11 @@ def test_an_encoding_can_be_taken_from_a_model_or_written_by_hand(workload, tmp_
         workload(SITES | {"encoding": "e.json"})
 
 
-def test_a_summary_that_an_earlier_version_stored_still_counts(workload):
-    stored = {"shape": [1], "columns": ["age"], "labels": ["no", "yes"], "only_train": [], "only_test": []}
-    stored |= {"outputs": 1, "count": 2, "mean": [30.0], "variance": [4.0]}
-    site = workload(SITES | {"ignore": ["colour"]}, nodes=3, local=[1]).sites[1]
-    encoding = site.encoded({"node 0": DataSummary.received(stored, 0), "node 1": site.summary}).encoding
-    assert encoding.mean == [50]
+def test_plain_numbers_are_told_as_earlier_versions_stored_them_so_that_their_runs_resume(workload):
+    stored = {"shape": [1], "columns": ["age"], "labels": ["no", "yes."], "only_train": ["no", "yes."]}
+    stored |= {"only_test": [], "outputs": 1, "count": 2, "mean": [70.0], "variance": [400.0]}
+    told = []
+    workload(SITES | {"ignore": ["colour"]}, nodes=3, local=[1]).task(
+        1, lambda _, own: told.append(own) or {}
+    )
+    assert repr(told) == repr([stored])

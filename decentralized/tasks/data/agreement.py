@@ -32,6 +32,8 @@ class Agreement:
     has_classes: bool
     standardize: bool = False
     pixels: bool = False
+    labels_are_meant: bool = False
+    """The user has listed them, so that none is a slip for another."""
 
     classes: list[str] | None = None
     categories: Mapping[str, list[str]] = field(default_factory=dict)
@@ -111,7 +113,8 @@ class Agreement:
 
     def _digest(self) -> str:
         declared = [self.classes, self.categories, self.ranges, self.fixed and self.fixed.describe()]
-        return hashlib.sha256(json.dumps([self.private, *declared], sort_keys=True).encode()).hexdigest()[:12]
+        text = json.dumps([self.private, *declared], sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()[:12] if self.private or any(declared) else ""
 
     def _require_declared(self, train: Samples) -> None:
         if self.fixed:
@@ -156,7 +159,7 @@ def require_alike(summaries: Mapping[str, DataSummary]) -> None:
             require_shape(origin, first.shape, other, summary.shape)
         if (summary.labels is None, summary.outputs) != (first.labels is None, first.outputs):
             raise InputError(f"{other} and {origin} have different kinds of targets")
-        if len({first.declared, summary.declared} - {None}) > 1:
+        if first.declared != summary.declared:
             keys = "data.classes, data.categories, data.ranges, data.encoding or [privacy]"
             raise InputError(f"{other} and {origin} differ in {keys}. All sites need the same.")
     worded = {name: other for other, summary in summaries.items() for name in summary.categories}

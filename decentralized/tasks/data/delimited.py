@@ -56,8 +56,8 @@ def split_lines(lines: list[str], separator: str, path: Path, **dialect: str) ->
                 cells[count : count + len(chunk)] = chunk.to_numpy()
                 count += len(chunk)
     except pd.errors.ParserError as error:
-        if row := re.search(r"inside string starting at row (\d+)", str(error)):
-            raise line_error(path, int(row[1]), _OPEN_QUOTE) from None
+        if found := re.search(r"inside string starting at row (\d+)", str(error)):
+            raise line_error(path, int(found[1]), _OPEN_QUOTE) from None
         raise InputError(f"{path}: cannot be read as a table: {str(error).strip()}") from None
 
     cells, starts = cells[:count], np.arange(count)
@@ -67,8 +67,9 @@ def split_lines(lines: list[str], separator: str, path: Path, **dialect: str) ->
     widths = np.add.reduceat(separators, starts) + 1
     if b'"' in content or dialect:
         widths -= np.strings.count(cells, separator).sum(axis=1)
-    for row in np.flatnonzero(np.diff(starts, append=len(lines)) > 1):
-        if any(_holds_a_row(cell, separator, widths[row]) for cell in cells[row]):
+    for row in np.flatnonzero(np.diff(starts, append=len(lines)) > 1).tolist():
+        is_cut = widths[row] > cells.shape[1]
+        if is_cut or any(_holds_a_row(cell, separator, widths[row]) for cell in cells[row]):
             raise line_error(path, starts[row] + 1, _OPEN_QUOTE)
     trim(cells)
     if b"'" in content:

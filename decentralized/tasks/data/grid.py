@@ -32,7 +32,7 @@ class Grid(NamedTuple):
     @classmethod
     def of(cls, frame: "DataFrame", *, named: bool, absent: str = "") -> Self:
         """`absent` stands in where the frame has no value."""
-        cells = empty_cells(*frame.shape, "the table")
+        cells = empty_cells(len(frame), frame.shape[1], "the table")
         for at, (_, column) in enumerate(frame.items()):
             cells[:, at] = np.where(column.isna(), absent, column.astype(str).to_numpy(object))
         trim(cells)

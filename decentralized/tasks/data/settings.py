@@ -3,7 +3,7 @@
 import logging
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     ConfigDict,
@@ -35,7 +35,7 @@ class SplitSettings(TaskSettings):
     """Where samples of any kind are, and how they are dealt to the nodes."""
 
     model_config = ConfigDict(coerce_numbers_to_str=True)  # a column or a class may be named by a number
-    file_keys = ("path", "test")
+    file_keys: ClassVar[tuple[str, ...]] = ("path", "test")
 
     path: str | None = None
     """The file or folder. With `{node}` or `{node:02}` in it, each node has its own."""

@@ -22,8 +22,6 @@ Count = Annotated[int, Field(ge=0, le=1 << 40)]
 
 
 class DataSummary(BaseModel):
-    """Run folders keep summaries, so a new field needs a default."""
-
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
     shape: list[Size] = Field(min_length=1, max_length=8)
@@ -35,17 +33,18 @@ class DataSummary(BaseModel):
     """The labels that the test data lacks, and those that the training data lacks."""
     outputs: Size
     """How many quantities a sample has."""
-    declared: str | None = None
-    """A digest of what the experiment declares about the encoding."""
-    unfit: dict[str, Unfit] = {}
-    """The columns that are no inputs. Nothing else is told about them."""
     count: Count = 0
-    categories: dict[str, list[str]] = {}
-    missing: dict[str, Count] = {}
-    """How many of the training rows have no value, for each column where some have none."""
     mean: list[Annotated[float, Field(ge=-1e39, le=1e39)]] = []
     variance: list[Annotated[float, Field(ge=0, le=1e78)]] = []
     """Moments along the first axis of a sample: by column or by channel. Empty if not needed."""
+
+    declared: str = ""
+    """A digest of what the experiment declares about the encoding, if anything."""
+    unfit: dict[str, Unfit] = {}
+    """The columns that are no inputs. Nothing else is told about them."""
+    categories: dict[str, list[str]] = {}
+    missing: dict[str, Count] = {}
+    """How many of the training rows have no value, for each column where some have none."""
 
     @classmethod
     def of_layout(cls, train: Samples, *, classes: bool, declared: str) -> "DataSummary":
@@ -91,6 +90,11 @@ class DataSummary(BaseModel):
                 elif absent.any():
                     learnt["missing"][name] = int(absent.sum())
         return self.model_copy(update=learnt | {"mean": mean.tolist(), "variance": variance.tolist()})
+
+    def told(self) -> dict[str, Any]:
+        """A resumed node must tell what it told before, so fields that came later are absent while empty."""
+        later = ("declared", "unfit", "categories", "missing")
+        return self.model_dump(exclude={key for key in later if not getattr(self, key)})
 
     @classmethod
     def received(cls, value: Any, node: int) -> Self:

@@ -4,6 +4,7 @@ import re
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,7 @@ _FOOTER = 8  # rows at the end, each with another statistic
 _COLUMNS = 50  # are evidence enough
 _GROUP = 10_000  # the most rows that a subtotal is looked for after
 
-_Statistic = Callable[..., np.ndarray]
+_Statistic = Callable[..., Any]
 _USUAL: list[_Statistic] = [np.nansum, np.nanmean]  # one row may have some of each
 _RARER: list[_Statistic] = [np.nanmedian, np.nanmin, np.nanmax, np.nanstd, partial(np.nanstd, ddof=1)]
 

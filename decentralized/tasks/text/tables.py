@@ -38,7 +38,10 @@ class TextTables(SampleTables):
         classes = order_classes(set(map(fold, self.data.classes))) if self.data.classes else None
         if not (classes or self.has_classes or self.data.partition in ("shards", "dirichlet")):
             classes = ["0"]  # texts with no labels are all of one class
-        return RawData.of(train, test, Agreement(private, has_classes=True, classes=classes))
+        agreement = Agreement(
+            private, True, labels_are_meant=bool(classes), classes=classes if private else None
+        )
+        return RawData.of(train, test, agreement)
 
     def read_for(self, encoding: Encoding) -> Samples:
         data = self.data if self.has_classes else self.data.model_copy(update={"classes": None})
