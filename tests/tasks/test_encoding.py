@@ -160,7 +160,7 @@ def test_an_encoding_can_be_taken_from_a_model_or_written_by_hand(workload, tmp_
 
 
 def test_plain_numbers_are_told_as_earlier_versions_stored_them_so_that_their_runs_resume(workload):
-    stored = {"shape": [1], "columns": ["age"], "labels": ["no", "yes."], "only_train": ["no", "yes."]}
+    stored = {"shape": [1], "columns": ["age"], "labels": ["no", "yes."], "only_train": []}
     stored |= {"only_test": [], "outputs": 1, "count": 2, "mean": [70.0], "variance": [400.0]}
     told = []
     workload(SITES | {"ignore": ["colour"]}, nodes=3, local=[1]).task(

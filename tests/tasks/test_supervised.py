@@ -111,7 +111,7 @@ def test_quantities_are_predicted_with_another_loss(workload, code, loss):
         "def data(): x = torch.randn(200, 3); return x, x.sum(1)\n"
         "def loss(outputs, targets): return (outputs[:, 0] - targets).square().mean()"
     )
-    prepared = workload({"name": "own.py:data"}, {"hidden": []}, {"loss": loss, "local_steps": 60})
+    prepared = workload({"name": "own.py:data"}, {"hidden": []}, {"loss": loss, "lr": 0.1, "local_steps": 60})
     prepared.check()
     task = prepared.task(0, None)
     task.train()
@@ -139,3 +139,13 @@ def test_the_models_have_their_known_sizes(name, shape, classes, size):
     assert sum(parameter.numel() for parameter in model.parameters()) == size
     odd = build_model(ModelSettings(name=name), (2, 9, 15), 3)
     assert odd(torch.zeros(4, 2, 9, 15)).shape == (4, 3)
+
+
+def test_mse_does_not_diverge_on_correlated_columns_at_the_default_rate(workload, tmp_path):
+    draw = np.random.default_rng(0)
+    size = draw.normal(size=(300, 1))
+    table = np.hstack([size + draw.normal(0, 0.1, (300, 8)), 10 + 3 * size])
+    np.savetxt(tmp_path / "shells.data", table, delimiter=",")
+    task = workload({"path": "shells.data"}, train={"loss": "mse", "local_steps": 100}).task(0, None)
+    task.train()
+    assert task.evaluate()["loss"] < 1

@@ -151,7 +151,8 @@ class _Table:
                 x[:, position] = column.numbers()
             if at not in categorical and at not in numeric:
                 title, leads = header[at] if header else "", not header and at == self._columns[0]
-                if reason := unfit(title, x[:, position], categories.get(name), leads=leads):
+                reason = unfit(title, x[:, position], categories.get(name), leads=leads)
+                if reason and (reason != "row number" or len(inputs) > 1):  # alone, it is the x of a curve
                     reasons[name] = reason
         names = tuple(column.name for column in inputs.values())
         details = {"categories": categories, "unfit": reasons, "label": label}
