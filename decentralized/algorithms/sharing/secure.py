@@ -54,7 +54,7 @@ class SecureBroadcast(Broadcast):
         carry = _carry(4 if context.is_open else context.size)
         room = self.room and self.room * (1 if self.settings.budget else DEARER)
         bits = 8 * (room - HEAD) if room else self.k * (_LEAST_BITS + carry)
-        rank = Subspace.highest_rank(context.segments, bits / (_LEAST_BITS + carry))
+        self._rank = rank = Subspace.highest_rank(context.segments, bits / (_LEAST_BITS + carry))
         self.subspace, self._spans = Subspace(context.segments, rank, x), context.model.buffers.spans
         self._bits = min(_MOST_BITS, max(_LEAST_BITS, bits // int(self.subspace.runs.sum()) - carry))
         self._most = 2 ** (self._bits - 1) - 1
@@ -117,8 +117,9 @@ class SecureBroadcast(Broadcast):
         if weight:
             self.subspace.add(self._own / self._gains, self.accumulator, -1 / weight)
             self.apart = float(np.linalg.norm(mean - self._own))
-            if pull:
-                self.subspace.add((mean - self._own) / self._gains, *pull)
+            if pull:  # skewed data need a strong correction, but at a low rank it comes late and oscillates
+                strength = pull[1] * min(1 + self.skew, math.sqrt(self._rank))
+                self.subspace.add((mean - self._own) / self._gains, pull[0], strength)
         pieces = torch.from_numpy(moves * _UNIT).split([span.stop - span.start for span in averaged] or [0])
         for span, move in zip(averaged, pieces, strict=False):
             buffers[span] = buffers[span].double() + move
