@@ -30,6 +30,7 @@ class Peer(Resumable):
     def __init__(self, loop: Loop, *parts: Any) -> None:
         super().__init__(loop, *parts)
         self._in_block = False
+        self._is_midway = False  # through a round or a meeting, so that its state is not one to go on from
         if loop.optimizer:
             self._steps.follow(loop.optimizer, then=self.sync if loop.auto_sync else None)
 
@@ -148,6 +149,8 @@ class Peer(Resumable):
             self.close(failure)
             raise
         self._closed, recorder, privacy = True, self._recorder, self._settings.privacy
+        if isinstance(error, KeyboardInterrupt) and not self._is_midway:
+            self._checkpoint_at_once()
         self._steps.stop()
         apart = reach.apart(self._connection) if error is None and not self._links.leaving else {}
         self._connection.close(error)
@@ -194,6 +197,7 @@ class Peer(Resumable):
             callback.after_steps(given)
         exchange, round = self._exchange, self.round + 1
 
+        self._is_midway = True
         self._begin(round)
         mixed = exchange.finish(round)
 
@@ -214,6 +218,7 @@ class Peer(Resumable):
         if self.done:
             self._last_round()
         self._steps.begin_round()
+        self._is_midway = False
         self._after_round()
         self._recorder.lap("between")
 
@@ -225,6 +230,7 @@ class Peer(Resumable):
 
     def _conclude(self, closing: bool) -> None:
         """Steps that have not filled a round still count, and so do weights that were set after the last."""
+        self._is_midway = True
         if self._loop.optimizer:
             self._loop.optimizer.is_open = False
         if not (self._concluded or self._deserted):
@@ -243,8 +249,10 @@ class Peer(Resumable):
     def _meeting(self) -> Iterator[None]:
         if not self._concluded:
             self._steps.look()
+        self._is_midway = True
         with self._exchange.meeting():
             yield
+        self._is_midway = self._concluded
         if not self._concluded:
             self._steps.begin_round()
 

@@ -114,6 +114,19 @@ class Resumable:
         if (checkpoints := self._checkpoints) and checkpoints.automatic and not checkpoints.rest:
             self._checkpoint(checkpoints)
 
+    def _checkpoint_at_once(self) -> None:
+        """After Ctrl-C in the middle of the loop. The ranks of a team could not be sure to meet for it."""
+        checkpoints = self._checkpoints
+        if (
+            checkpoints
+            and checkpoints.automatic
+            and not checkpoints.rest
+            and self._loop.shows_steps
+            and self.round > checkpoints.latest
+        ):
+            self._links.hurried, self._recorder.interruptible = True, False
+            self._write_checkpoint(checkpoints, stopped=True)
+
     def _checkpoint(self, checkpoints: CommonCheckpoints) -> None:
         stop_round = self._connection.config.progress.stop_round()
         in_step = self._settings.network.mode == "sync" and not self._hooks.sharing.silent

@@ -1,6 +1,7 @@
 """A script's common checkpoints, in real processes."""
 
 import signal
+from contextlib import suppress
 
 import torch
 
@@ -81,3 +82,17 @@ def test_a_state_that_names_its_layers_as_under_ddp_loads():
         state = peer.state_dict()
     state["identity"]["model"] = [f"module.{layer}" for layer in state["identity"]["model"]]
     assert decentralized.join(model, sharing="delta", state=state).round == 1
+
+
+def test_ctrl_c_between_rounds_loses_none_of_them(tmp_path):
+    def run(steps):
+        torch.manual_seed(steps)
+        optimizer = torch.optim.SGD((model := torch.nn.Linear(2, 1)).parameters(), 0.1)
+        with suppress(KeyboardInterrupt), decentralized.join(model, optimizer, out=tmp_path / "run") as peer:
+            for _ in range(steps):
+                model(torch.ones(2)).backward()
+                optimizer.step()
+            raise KeyboardInterrupt
+        return peer.round, model.weight.tolist()
+
+    assert run(17) == run(0)
