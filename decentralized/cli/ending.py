@@ -17,6 +17,8 @@ def print_summary(summary: dict[str, Any], out: Path, *, script: bool) -> None:
     count = f"{len(nodes)} node{'s' * (len(nodes) > 1)}"
     if 0 < len(finished) < len(nodes):
         count = f"{len(finished)} of {count}"
+    if elsewhere := max((node.get("elsewhere", 0) for node in nodes), default=0):
+        count += f" here and {elsewhere} elsewhere"
     took = f"{summary['seconds']:.1f} s"
     if "real_seconds" in summary:
         took += f" on the virtual clock, simulated in {summary['real_seconds']:.1f} s"

@@ -23,7 +23,7 @@ class HookList:
     def __init__(
         self, settings: PeerSettings, context: Context, x: Tensor, callbacks: Sequence[Hooks]
     ) -> None:
-        method = SecureBroadcast if settings.is_secure else settings.sharing.part
+        method: Any = SecureBroadcast if settings.is_secure else settings.sharing.part
         self.sharing: Method = method(settings.sharing, context, x)
         self.mixing: Mixing = settings.mixing.part(settings.mixing, context, x)
         correction = WarmUp if settings.correction.warmup else settings.correction.part

@@ -155,7 +155,7 @@ class Peer(Resumable):
         apart = reach.apart(self._connection) if error is None and not self._links.leaving else {}
         self._connection.close(error)
         runaways = {"runaways": sorted(self._exchange.runaways)} if self._exchange.runaways else {}
-        recorder.result |= {"bytes_sent": self.bytes_sent}
+        recorder.result |= {"bytes_sent": self.bytes_sent} | reach.elsewhere(self._connection)
         recorder.note_faults(apart | runaways)
         recorder.result |= self._outcome.summary() if self._outcome else {}
         if privacy and privacy.noisy:

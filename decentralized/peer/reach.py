@@ -22,6 +22,12 @@ def require_others(connection: Connection) -> None:
         )
 
 
+def elsewhere(connection: Connection) -> dict[str, int]:
+    """For the node's result: how many nodes of other sites or machines have sent it their updates."""
+    count = sum(node not in connection.config.progress for node in connection.machine.common.partners)
+    return {"elsewhere": count} if count else {}
+
+
 def apart(connection: Connection) -> dict[str, Any]:
     """For the node's result: its `missing` neighbours, and the nodes that are `apart` from its own `part`."""
     everyone, lost = (_in_an_open_network if connection.machine.overlay else _in_a_fixed_graph)(connection)

@@ -40,6 +40,7 @@ _OURS |= {
     "id",
     "reason",
     "restarts",
+    "elsewhere",
     "consolidated_id",
     "manifest_id",
     *(f"honest_{name}" for name in SCORES),
