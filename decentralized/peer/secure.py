@@ -2,13 +2,13 @@
 
 A round's *group* is the nodes that said in the round before that they would take part. Each masks its update
 with all the others, so only the sum of the whole group can ever be read. If one update is missing, the round
-is *void*: nothing is unmasked, the changes wait in the accumulators, and the next group is without that node.
+is *void*: nothing is unmasked, what was sent is dropped, and the next group is without that node.
 """
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ import torch
 from decentralized.algorithms.model import FlatModel
 from decentralized.algorithms.privacy.masks import Masks, add_up, pack
 from decentralized.algorithms.safeguards import WITHHELD
-from decentralized.algorithms.sharing.secure import BETA, STALLED, SecureBroadcast
+from decentralized.algorithms.sharing.secure import BETA, SecureBroadcast
 from decentralized.errors import NodeError, WireError
 from decentralized.peer.common import CommonExchange
 from decentralized.peer.connection import Connection
@@ -30,6 +30,7 @@ from decentralized.protocol.message import unpack_unwalked
 from decentralized.protocol.transfer import MODEL
 from decentralized.records.groups import GroupFile
 
+_NO_STEPS = b"only buffers"  # after a group's digest. Such a term must not count as one of three updates.
 _MOST_VOID = 5  # rounds in a row, before that is worth a word
 
 
@@ -51,8 +52,8 @@ class SecureExchange(CommonExchange):
         self._least, self._masks, self._file = least, Masks(self._node), GroupFile(connection.config.folder)
         self._keys: dict[int, bytes] = {}
         self._willing: set[int] | None = None  # the next group; None is all who have come to the start
+        self._contributors = 0  # to the last sum
         self._void = 0  # rounds since the last sum
-        self._weight = 0.0  # of this node's update that is on its way
         self._averaged: list[slice] = []  # of the buffers, in this round
 
     def meet(self) -> None:
@@ -72,6 +73,21 @@ class SecureExchange(CommonExchange):
         lends = isinstance(action, Wanted) and action.kind == MODEL
         with self.model.buffers.holding(self._buffers.vector) if lends else nullcontext():
             super().act(action)
+
+    @contextmanager
+    def meeting(self) -> Iterator[None]:
+        """Nodes that have waited there go on with the others."""
+        with super().meeting():
+            yield
+        self._willing = self._machine.meetings.rounds.keys() - self._idle_nodes
+
+    def conclude(self, closing: bool) -> None:
+        """Buffers in float64 have kept what their common values cannot tell."""
+        super().conclude(closing)
+        buffers, travelling = self.model.buffers, self._sharing.travelling()
+        for tensor, span in zip(buffers.tensors, buffers.spans, strict=True):
+            if span in travelling:
+                tensor.copy_(tensor.float())
 
     def state_dict(self) -> dict[str, Any]:
         willing = None if self._willing is None else sorted(self._willing)
@@ -97,22 +113,19 @@ class SecureExchange(CommonExchange):
 
     def _send(self, round: int, size: float, owed: float) -> None:
         """The others learn of `size` only whether the node takes part."""
-        takes_part = size > 0 or (not size and self._buffers.differ())
-        self._machine.membership.size = round, (told := WITHHELD if size < 0 else float(takes_part))
+        self._machine.membership.size = round, (told := WITHHELD if size < 0 else float(size > 0))
         if self._wants_pull:
             self._pull = torch.zeros_like(self.start()) if self._pull is None else self._pull
-        damping, drift = self.hooks.damping, self._drift()
-        if size > 0 and not self._was_replaced:
-            keep = 1 - drift.settings.leak * (1 - damping.held) if drift and not self._void else 1.0
-            self._vectors.accumulate(
-                STALLED if self._void else BETA, self.hooks.correction.shift, owed, {}, keep
-            )
-        group = self._group(round) if takes_part and not self._was_replaced else {}
-        self._is_open, self._was_replaced, self._weight = True, False, damping.weight * bool(group)
-        term = Term(self._masks.key, self._sharing.chain, _digest(group), b"")
+        has_news = not self._was_replaced and (size > 0 or (not size and self._buffers.differ()))
+        group, damping, drift = self._group(round) if has_news else {}, self.hooks.damping, self._drift()
+        if group and size:
+            keep = 1 - drift.settings.leak * (1 - damping.held) if drift else 1.0
+            self._vectors.accumulate(BETA, self.hooks.correction.shift, owed, {}, keep)
+        self._is_open, self._was_replaced = True, False
+        term = Term(self._masks.key, self._sharing.chain, _digest(group) + _NO_STEPS * (not size), b"")
         if group:
             own, common = self.model.buffers.read(), self._buffers.vector
-            numbers = self._sharing.numbers(self._weight, size, damping.told, own, common)
+            numbers = self._sharing.numbers(size, damping.told, damping.weight, own, common)
             hidden = self._masks.hide(numbers, group, round, term.chain + term.group)
             term = term._replace(masked=pack(hidden, self._sharing.fields(len(group))))
         self.indices = None if group else NOTHING
@@ -124,10 +137,11 @@ class SecureExchange(CommonExchange):
         """Empty if this node must sit the round out."""
         keys = self._keys | {self._node: self._masks.key}
         group = {node: keys[node] for node in keys if self._willing is None or node in self._willing}
-        if len(group) < self._least:
-            self.hooks.guard.usual = 0.0  # all may have withheld, after a jump of the learning rate
-            return {}
-        return group if self._node in group and self._file.admit(round, group) else {}
+        return (
+            group
+            if len(group) >= self._least and self._node in group and self._file.admit(round, group)
+            else {}
+        )
 
     def _finish(self, round: int) -> dict[int, float]:
         """A buffer keeps its own values until a sum has held them."""
@@ -136,7 +150,7 @@ class SecureExchange(CommonExchange):
         for span in self._averaged:
             own[span] = self._buffers.vector[span]
         self.model.buffers.move(own)
-        self._metrics["contributors"] = len(weights) + bool(self._weight) if not self._void else 0
+        self._metrics["contributors"] = 0 if self._void else self._contributors
         if self._void == _MOST_VOID:
             detail = f"for {self._void} rounds no {self._least} nodes have made a sum, so nothing is learnt"
             self.connection.recorder.event("unshared", None, detail)
@@ -146,7 +160,10 @@ class SecureExchange(CommonExchange):
         """A node that has missed a sum cannot read the later ones, and fetches the model."""
         is_behind = False
         for round, entries in groupby(self._rounds.history.take(until), lambda entry: entry.round):
-            terms = {entry.origin: term for entry in entries if entry.peers and (term := self._read(entry))}
+            heard = [entry for entry in entries if entry.peers]
+            terms = {entry.origin: term for entry in heard if (term := self._read(entry))}
+            if 2 * sum(entry.size == WITHHELD for entry in heard) > len(heard):
+                self.hooks.guard.usual = 0.0  # the learning rate has jumped at all nodes
             is_behind |= any(term.chain > self._sharing.chain for term in terms.values())
             if terms and round >= self._flying:
                 self._willing, self._void = terms.keys() - self._idle_nodes, self._void + 1
@@ -155,7 +172,9 @@ class SecureExchange(CommonExchange):
                 if term.masked and term.chain == self._sharing.chain:
                     groups[term.group][node] = term
             for digest, members in sorted(groups.items()):
-                if digest == _digest({node: term.key for node, term in members.items()}):
+                if digest.removesuffix(_NO_STEPS) == _digest(
+                    {node: term.key for node, term in members.items()}
+                ):
                     self._open(members)
                     break
         self._common.changed()
@@ -189,10 +208,10 @@ class SecureExchange(CommonExchange):
             (drift.shift, drift.settings.kappa) if drift else None if self._pull is None else (self._pull, 1)
         )
         is_member = self._node in members and members[self._node].key == self._masks.key
-        opened = sharing.open(sums, nodes, self._buffers.vector, self._weight * is_member, pull)
+        opened = sharing.open(sums, nodes, self._buffers.vector, is_member, pull)
         self.hooks.guard.learn([opened.size])
         self._heard = dict.fromkeys(members, (round(1 / nodes, 6), opened.skew))
-        self._void, self._averaged = 0, opened.averaged
+        self._void, self._contributors, self._averaged = 0, nodes, opened.averaged
 
 
 def _digest(group: Mapping[int, bytes]) -> bytes:

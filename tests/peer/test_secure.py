@@ -112,6 +112,77 @@ def test_a_node_that_does_not_train_is_no_contributor():
     assert contributors(network) == [0] + [3] * 9
 
 
+def test_a_late_update_completes_no_sum_that_is_sent_again():
+    """Node 3 is too late for round 5. The others take four large steps and small ones, but not that one."""
+
+    def script():
+        optimizer = torch.optim.SGD((model := Vector(torch.zeros(8))).parameters(), 1.0)
+        with decentralized.join(model, optimizer, local_steps=1, privacy=SECURE, correction="none"):
+            for round in range(1, 7):
+                decentralized.sleep(5 * (round == 5 and rank() == 3))
+                model.x.grad = torch.full((8,), -0.01 if round <= 5 else -1e-4)
+                optimizer.step()
+            return model.x.mean().item()
+
+    assert simulate(script, 4, "complete", network={"timeout": 1, "patience": 2})[0] == pytest.approx(
+        0.04, abs=0.002
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_nodes_that_have_finished_do_not_fill_up_a_group(dtype):
+    def script(extra):
+        model = nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 1)).to(dtype)
+        optimizer = torch.optim.SGD(model.parameters(), 0.05)
+        with decentralized.join(model, optimizer, local_steps=1, privacy=SECURE):
+            for _ in range(5 + extra * (rank() == 0)):
+                optimizer.zero_grad()
+                model(torch.randn(16, 2, dtype=dtype)).square().mean().backward()
+                optimizer.step()
+            model(torch.randn(16, 2, dtype=dtype) + 100)
+        return model[1].weight.tolist(), model[0].running_mean.tolist()
+
+    even, uneven = (simulate(lambda extra=extra: script(extra), 3) for extra in (0, 1))
+    assert even == [even[0]] * 3 and even[0][1] == pytest.approx([10, 10], abs=0.5)
+    assert uneven[0][0] == even[0][0]
+
+
+def test_all_go_on_together_after_a_meeting():
+    problem, network = Quadratics(4), secure(4)
+
+    def script():
+        optimizer = torch.optim.SGD((model := Vector(torch.zeros(40))).parameters(), 0.05)
+        with network.join(model, optimizer, local_steps=1) as peer:
+            for _ in range(3):
+                for _ in range(1 + bool(rank())):
+                    model.x.grad = problem.gradient(rank(), model.x)
+                    optimizer.step()
+                peer.average(samples=1)
+
+    assert contributors(network.run(script), 1) == [4, 0] * 3
+
+
+def test_a_jump_of_the_learning_rate_at_all_nodes_stops_nobody():
+    problem = Quadratics(4, skew=0)
+    problem.a *= 1e-3
+    network = secure(4).train(
+        problem, 40, lr=0.1, after_round=lambda peer: peer.round == 3 and problem.a[peer.id].mul_(1e3)
+    )
+    assert network.error(problem.optimum()) < 0.02
+
+
+def test_a_layer_that_one_node_trains_is_not_clipped_away():
+    def script():
+        optimizer = torch.optim.SGD((model := Vector(torch.zeros(8))).parameters(), 0.1)
+        with decentralized.join(model, optimizer, local_steps=1, privacy=SECURE, correction="none"):
+            for _ in range(20):
+                model.x.grad = torch.full((8,), -1e-6 if rank() else -1.0)
+                optimizer.step()
+        return model.x.mean().item()
+
+    assert simulate(script, 4)[0] == pytest.approx(20 * 0.1 / 4, rel=0.1)
+
+
 def test_a_runaway_is_left_out():
     problem, network = Quadratics(5, skew=0), secure()
     spoil = lambda peer: peer.round == 20 and problem.b[peer.id].mul_(1 + 1e5 * (peer.id == 2))  # noqa: E731

@@ -15,15 +15,16 @@ from decentralized.algorithms.sharing.broadcast import Broadcast
 from decentralized.algorithms.subspace import Subspace
 
 BETA = 0.97  # lower forgets more of what the subspace has missed
-STALLED = 0.5  # in its place while no sum opens, since the steps then start from the same z again and again
 MOST_GAIN = 1.7
 DEARER = 4  # times the default budget: a common subspace holds less of a change than a node's own top-k
 HEAD = 64  # bytes of an update that are not masked
 
 _LEAST_BITS, _MOST_BITS = 5, 16  # of a node's own value
-_PER_OCTAVE, _LOWEST = 4, -48  # a code c stands for 2^(c / 4 − 48)
+_FULL = 2**12 - 1  # the highest of the numbers that describe an update
+_PER_OCTAVE, _LOWEST = 32, 2.0**-60  # of its size, and of the peaks
+_PER_PEAK = 16  # a node tells its peak in 16ths of the last round's mean
 _FIRST_PEAK = 2.0**-6
-_HEADROOM = 1.5  # the range, over the nodes' typical peak in the last round
+_HEADROOM = 1.5  # the range, over the nodes' mean peak in the last round
 _UNIT = 2.0**-28  # of a buffer
 
 
@@ -43,7 +44,7 @@ class SecureBroadcast(Broadcast):
         z += Sᵀ mean_j w_j · step;  e −= Sᵀ w · step / g;  x = z
 
     g = ‖e‖ / ‖S e‖, up to a limit, makes up for what β forgets. It is 1 for layers that travel whole.
-    Each run of values has a step, which follows the geometric mean of the nodes' peaks. Those are summed too.
+    Each run of values has a step, which follows the mean of the nodes' peaks. Those are summed too.
     A node's w is so small that no sum can overflow, and what clipping and rounding leave stays in e.
     """
 
@@ -58,7 +59,7 @@ class SecureBroadcast(Broadcast):
         self.subspace, self._spans = Subspace(context.segments, rank, x), context.model.buffers.spans
         self._bits = min(_MOST_BITS, max(_LEAST_BITS, bits // int(self.subspace.runs.sum()) - carry))
         self._most = 2 ** (self._bits - 1) - 1
-        self._codes = torch.zeros(len(self.subspace.runs), dtype=torch.float64, device="cpu")  # of the peaks
+        self._peaks = torch.zeros(len(self.subspace.runs), dtype=torch.float64, device="cpu")
         self._moving = torch.ones(len(self._spans), dtype=torch.bool, device="cpu")  # buffers that travel
         self._chain = torch.zeros(16, dtype=torch.uint8, device="cpu")
         self.largest = HEAD + size_of(self.fields(2**16))
@@ -72,31 +73,38 @@ class SecureBroadcast(Broadcast):
 
     def public(self) -> list[Tensor]:
         bases = (basis for pair in self.subspace.bases.values() for basis in pair)
-        return [self._chain, self._codes, self._moving, *bases]
+        return [self._chain, self._peaks, self._moving, *bases]
 
     def fields(self, nodes: int) -> list[Field]:
-        """The values; the peaks, the size and the skew; which buffers have changed; and those that travel."""
+        """The values; the peaks, size, skew and weight; which buffers have changed; those that travel."""
         carry, runs = _carry(nodes), self.subspace.runs
         return [
             Field(int(runs.sum()), self._bits + carry),
-            Field(len(runs) + 2, 8 + carry),
+            Field(len(runs) + 3, _FULL.bit_length() + carry),
             Field(len(self._spans), 1 + carry),
-            Field(sum(span.stop - span.start for span in self._travelling()), 64),
+            Field(sum(span.stop - span.start for span in self.travelling()), 64),
         ]
 
-    def numbers(self, weight: float, size: float, skew: int, own: Tensor, common: Tensor) -> np.ndarray:
-        """This node's term of the sum. `own` and `common` are the buffers."""
-        values, runs = self.subspace.compress(self.accumulator), self.subspace.runs
+    def numbers(self, size: float, skew: int, weight: float, own: Tensor, common: Tensor) -> np.ndarray:
+        """This node's term of the sum. `own` and `common` are the buffers, and with no `size` all of it.
+
+        It leaves e at once. Sent twice, it would cancel in the difference of two sums and expose the rest.
+        """
+        values, runs = self.subspace.compress(self.accumulator) * bool(size), self.subspace.runs
         gain = math.sqrt(self.vectors.squares() / (np.vdot(values, values) or math.inf))
         self._gains = np.where(self.subspace.is_whole, 1.0, np.clip(gain, 1, MOST_GAIN))
-        values *= weight * self._gains
-        peaks, steps = np.maximum.reduceat(np.abs(values), runs.cumsum() - runs), self._steps()
-        whole = np.rint(values / steps).clip(-self._most, self._most)
+        values *= self._gains
+        whole = np.rint(values / (steps := self._steps())).clip(-self._most, self._most)
         self._own = whole * steps
-        codes = np.where(peaks > 0, _code(peaks), self._codes.numpy().round())
+        self.subspace.add(self._own / self._gains, self.accumulator, -1.0)
+        peaks = np.maximum.reduceat(np.abs(values), runs.cumsum() - runs) / self._peaks.numpy()
+        octaves = math.log2(max(size / _LOWEST, 1))
+        about = np.append(
+            np.where(peaks > 0, peaks, 1) * _PER_PEAK, [octaves * _PER_OCTAVE, skew, weight * _FULL]
+        )
         changed = [not torch.equal(own[span], common[span]) for span in self._spans]
-        buffers = ((own[span] - common[span]).double().numpy() / _UNIT for span in self._travelling())
-        parts = whole + self._most, codes, [_code(size), skew], changed, *map(_towards_zero, buffers)
+        buffers = ((own[span] - common[span]).double().numpy() / _UNIT for span in self.travelling())
+        parts = whole + self._most, np.rint(about).clip(0, _FULL), changed, *map(_towards_zero, buffers)
         return np.concatenate(parts).astype(np.int64).view(np.uint64)
 
     def open(
@@ -104,18 +112,18 @@ class SecureBroadcast(Broadcast):
         sums: Sequence[np.ndarray],
         nodes: int,
         buffers: Tensor,
-        weight: float,
+        is_member: bool,
         pull: tuple[Tensor, float] | None,
     ) -> Opened:
-        """Add the mean of so many nodes to z and the common `buffers`. `weight` is 0 unless this is one.
+        """Add the mean of so many nodes to z and the common `buffers`.
 
         `pull` is a vector and a factor, with which that gets the mean less this node's own update.
         """
-        whole, codes, changed, moves = (each.view(np.int64) / nodes for each in sums)
-        mean, averaged = (whole - self._most) * self._steps(), self._travelling()
-        self.subspace.add(mean, self.z, 1.0)
-        if weight:
-            self.subspace.add(self._own / self._gains, self.accumulator, -1 / weight)
+        whole, about, changed, moves = (each.view(np.int64) / nodes for each in sums)
+        mean, averaged = (whole - self._most) * self._steps(), self.travelling()
+        size, skew, weight = about[-3:].clip(0, _FULL).tolist()
+        self.subspace.add(mean, self.z, weight / _FULL)
+        if is_member:
             self.apart = float(np.linalg.norm(mean - self._own))
             if pull:  # skewed data need a strong correction, but at a low rank it comes late and oscillates
                 strength = pull[1] * min(1 + self.skew, math.sqrt(self._rank))
@@ -123,12 +131,12 @@ class SecureBroadcast(Broadcast):
         pieces = torch.from_numpy(moves * _UNIT).split([span.stop - span.start for span in averaged] or [0])
         for span, move in zip(averaged, pieces, strict=False):
             buffers[span] = buffers[span].double() + move
-        self._codes.copy_(torch.from_numpy(codes[:-2].clip(0, 255)))
+        self._peaks.mul_(torch.from_numpy(about[:-3].clip(0.5) / _PER_PEAK)).clamp_(_LOWEST, 1 / _LOWEST)
         self._moving |= torch.from_numpy(changed > 0)
         count = int.from_bytes(self.chain[:6], "big") + nodes
         self._link(count, self.chain + sums[0].astype("<u8").tobytes())
         self.subspace.turn(mean, self.chain)
-        return Opened(float(_value(min(codes[-2], 255))), min(255, round(codes[-1])), averaged)
+        return Opened(_LOWEST * 2 ** (size / _PER_OCTAVE), min(255, round(skew)), averaged)
 
     def restart(self) -> None:
         super().restart()
@@ -143,7 +151,7 @@ class SecureBroadcast(Broadcast):
             tensor.copy_(saved)
 
     def _reset(self) -> None:
-        self._codes.fill_(float(_code(_FIRST_PEAK)))
+        self._peaks.fill_(_FIRST_PEAK)
         self._moving.zero_()
         self._link(0, str(self.context.seed).encode())
         self.subspace.turn(None, self.chain)
@@ -155,23 +163,15 @@ class SecureBroadcast(Broadcast):
     def _steps(self) -> np.ndarray:
         """With more bits, the range grows too, so that a node with larger steps is clipped less."""
         headroom = _HEADROOM * 2 ** ((self._bits - _LEAST_BITS) / 3)
-        return np.repeat(_value(self._codes.numpy()) * headroom / self._most, self.subspace.runs)
+        return np.repeat(self._peaks.numpy() * headroom / self._most, self.subspace.runs)
 
-    def _travelling(self) -> list[slice]:
+    def travelling(self) -> list[slice]:
         return [span for span, moves in zip(self._spans, self._moving.tolist(), strict=True) if moves]
 
 
 def _carry(nodes: int) -> int:
     """The bits that a sum needs beyond those of its terms."""
     return math.ceil(math.log2(nodes))
-
-
-def _code(value: Any) -> Any:
-    return np.rint(_PER_OCTAVE * (np.log2(np.maximum(value, 2.0**_LOWEST)) - _LOWEST)).clip(0, 255)
-
-
-def _value(code: Any) -> Any:
-    return np.exp2(code / _PER_OCTAVE + _LOWEST)
 
 
 def _towards_zero(moves: np.ndarray) -> np.ndarray:
