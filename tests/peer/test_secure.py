@@ -174,7 +174,9 @@ def test_a_jump_of_the_learning_rate_at_all_nodes_stops_nobody():
 def test_a_layer_that_one_node_trains_is_not_clipped_away():
     def script():
         optimizer = torch.optim.SGD((model := Vector(torch.zeros(8))).parameters(), 0.1)
-        with decentralized.join(model, optimizer, local_steps=1, privacy=SECURE, correction="none"):
+        with decentralized.join(
+            model, optimizer, local_steps=1, privacy=SECURE, correction="none", sharing={"guard": 0}
+        ):
             for _ in range(20):
                 model.x.grad = torch.full((8,), -1e-6 if rank() else -1.0)
                 optimizer.step()
