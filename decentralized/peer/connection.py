@@ -10,7 +10,7 @@ from typing import IO, Any, Concatenate, NoReturn, ParamSpec, Self, TypeVar
 import msgpack
 
 from decentralized.errors import HandshakeError, InputError, NodeError
-from decentralized.peer.config import NodeConfig
+from decentralized.peer.config import NodeConfig, SocketHost
 from decentralized.peer.recorder import Recorder
 from decentralized.peer.status import StatusFile
 from decentralized.protocol.actions import Event, Procedure, Request
@@ -20,6 +20,7 @@ from decentralized.protocol.machine import StateMachine
 from decentralized.protocol.message import Message
 from decentralized.protocol.settings import NetworkSettings
 from decentralized.records.gathered import read_gathered
+from decentralized.records.heartbeat import Heartbeat
 from decentralized.records.spool import Spool
 from decentralized.settings import plain
 
@@ -51,6 +52,11 @@ class Connection:
             config.node, config.schedule, settings, config.host.now(), self.driver.stream, roster
         )
         self.driver.attend(self.machine, self.lock, StatusFile(config, self.machine, self.driver).refresh)
+        self._heartbeat = None
+        if config.folder and isinstance(config.host, SocketHost):
+            self._heartbeat = Heartbeat(
+                config.folder.heartbeat, lambda: (recorder.row.round, self.machine.procedure is not None)
+            )
 
     @exclusive
     def all_gather(self, name: str, value: Any, fits: Fits | None = None) -> dict[int, Any]:
@@ -146,6 +152,8 @@ class Connection:
             with suppress(HandshakeError):  # it is why this node is leaving
                 self.wait(links.leave(reason if error and not interrupted else ""))
         finally:
+            if self._heartbeat:
+                self._heartbeat.stop()
             self.driver.close()
 
     def __enter__(self) -> Self:

@@ -39,8 +39,29 @@ DIAGNOSTICS = (
 )
 
 
+_MORE_TITLES = {
+    "update_norm": "Size of the update",
+    "gradient_norm": "Size of the gradient",
+    "unclipped_norm": "Size of the update before clipping",
+    "agreement": "Agreement of the updates",
+    "trained": "Part of the nodes that trained",
+    "lr": "Learning rate",
+    "personal_alpha": "Weight of the personal model",
+    "epsilon": "Privacy spent (ε)",
+    "seconds_train": "Time per round: training",
+    "seconds_protect": "Time per round: clipping and noise",
+    "seconds_encode": "Time per round: encoding",
+    "seconds_send": "Time per round: sending",
+    "seconds_receive": "Time per round: waiting and receiving",
+    "seconds_mix": "Time per round: mixing",
+    "seconds_between": "Time between rounds",
+}
+
+
 def title(metric: str) -> str:
-    return _TITLES.get(metric, metric)
+    """In words: `validation_loss` becomes "Validation loss"."""
+    words = metric.replace("_", " ").strip() or metric
+    return _TITLES.get(metric) or _MORE_TITLES.get(metric) or words[:1].upper() + words[1:]
 
 
 def unit(metric: str, runs: Iterable[Run]) -> Unit:

@@ -26,6 +26,7 @@ def retire_result(folder: NodeFolder) -> None:
     if _has_finished(folder):
         folder.result.replace(folder.finished)
     folder.result.unlink(missing_ok=True)
+    folder.heartbeat.unlink(missing_ok=True)
 
 
 def earlier_summary(folder: RunFolder) -> dict[str, Any]:

@@ -29,6 +29,8 @@ class NodeFolder:
         self.gathered = path / "gathered.json"
         self.roster = path.parent.parent / "private" / f"{path.name}.json"
         self.status = path / "status.json"
+        self.heartbeat = path / "heartbeat.json"
+        self.restarts = path / "restarts.json"
         self.checkpoints = path / "checkpoints"
         self.shared = path / "shared"
         self.tensorboard = path / "tensorboard"

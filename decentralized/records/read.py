@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -24,10 +24,13 @@ from decentralized.settings import flatten
 from decentralized.textfile import read_toml
 
 
-def read_runs(paths: Sequence[Path | str]) -> list[Run]:
-    """One distinctly named `Run` per run folder. A sweep gives its runs, and a run's machines are merged."""
+def read_runs(paths: Sequence[Path | str], read: Callable[[Path | str], Run] | None = None) -> list[Run]:
+    """One distinctly named `Run` per run folder. A sweep gives its runs, and a run's machines are merged.
+
+    `read` stands in for `read_run`, as a cache may.
+    """
     groups: list[list[Run]] = []
-    for run in (run for path in paths for run in _read_all(path)):
+    for run in (run for path in paths for run in _read_all(path, read or read_run)):
         group = next((group for group in groups if _belongs(run, group)), None)
         if group is None:
             groups.append([run])
@@ -36,12 +39,12 @@ def read_runs(paths: Sequence[Path | str]) -> list[Run]:
     return _name_apart([_merge(group) for group in groups])
 
 
-def _read_all(path: Path | str) -> list[Run]:
+def _read_all(path: Path | str, read: Callable[[Path | str], Run]) -> list[Run]:
     sweep = SweepFolder(path)
     if sweep.exists():
-        runs = [read_run(folder) for folder in sweep.runs()]
+        runs = [read(folder) for folder in sweep.runs()]
     else:
-        runs, sweep = [read_run(path)], SweepFolder(Path(path).resolve().parent)
+        runs, sweep = [read(path)], SweepFolder(Path(path).resolve().parent)
     points = sweep.points()
     return [replace(run, point=points.get(run.name, {})) for run in runs]
 
@@ -138,6 +141,7 @@ def _read_node(folder: NodeFolder, result: dict[str, Any]) -> NodeHistory:
         weights={neighbour: total / mixes for neighbour, total in weights.items()},
         result=result,
         shared=partial(read_shared, folder),
+        folder=folder,
         began=began if math.isfinite(began) else 0.0,
     )
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from decentralized.errors import InputError
+from decentralized.records.folder import NodeFolder
 
 
 class Layer(NamedTuple):
@@ -52,6 +53,7 @@ class NodeHistory:
     result: dict[str, Any] = field(default_factory=dict)  # its entry in summary.json
     shared: Callable[[], SharedHistory | None] = lambda: None
     began: float = 0.0  # the `time` at which the run's first round began, on this node's clock
+    folder: NodeFolder | None = None
 
     @classmethod
     def from_values(cls, values: dict[str, dict[int, float]]) -> Self:

@@ -1,17 +1,20 @@
 """summary.json, put together from what each node wrote when it ended."""
 
 import math
+import time
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from decentralized.errors import InputError
-from decentralized.records.folder import NodeFolder, read_versioned
+from decentralized.records.folder import NodeFolder, read_versioned, write_versioned
 from decentralized.records.run import number
 
 SCORES = ("accuracy", "reward", "loss")  # the first that a node logs is the one to show
 EXIT_CODES = {"complete": 0, "failed": 1, "degraded": 3, "interrupted": 130}
 _INTERNAL = (
     "format",
+    "date",
     "traceback",
     "final",
     "refused",
@@ -52,6 +55,18 @@ def read_result(folder: NodeFolder) -> dict[str, Any] | None:
         return read_versioned(folder.result)
     except InputError:
         return None
+
+
+def note_failure(folder: NodeFolder, result: dict[str, Any], *, restarts: bool) -> None:
+    """A killed node cannot write how it ended, so its launcher does, at once."""
+    result = result | {"date": time.time()}
+    with suppress(OSError, InputError):
+        if restarts:
+            earlier = read_versioned(folder.restarts).get("failures", []) if folder.restarts.exists() else []
+            failure = {key: result.get(key) for key in ("rounds", "date", "reason")}
+            write_versioned(folder.restarts, {"failures": [*earlier, failure]}, indent=2)
+        elif (read_result(folder) or result).get("status") != "complete":  # that one guards its model
+            write_versioned(folder.result, result, indent=2)
 
 
 def summarize(results: Iterable[dict[str, Any]], *, interrupted: bool = False) -> dict[str, Any]:

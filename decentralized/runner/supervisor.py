@@ -10,7 +10,7 @@ from typing import Any, Protocol, Self
 from decentralized.peer.progress import ProgressTable
 from decentralized.records.earlier import ResumeError, retire_result
 from decentralized.records.folder import NodeFolder, RunFolder
-from decentralized.records.summary import EXIT_CODES, read_result
+from decentralized.records.summary import EXIT_CODES, note_failure, read_result
 from decentralized.runner.display import Display
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -98,6 +98,8 @@ class Supervisor:
                         result["status"] == "failed" and not result.get("final") and not self.requests.count
                     )
                     again = crashed and restarted[node] < restarts
+                    if result["status"] == "failed":
+                        note_failure(self._folder.node(node), result, restarts=again)
                     self._display.ended(result, restarting=again)
                     if again:
                         restarted[node] += 1

@@ -38,7 +38,8 @@ def test_a_command_writes_its_file_without_torch(cli, tmp_path, command, written
 @pytest.mark.parametrize(
     ("command", "cause"),
     [
-        ("report nowhere --follow", "nowhere: no such folder"),
+        ("report nowhere --follow --wait 0", "nowhere: no such folder"),
+        ("report run --label a --label b", "give one for each of the 1 curves"),
         ("report run -o run/summary.json", "should end in .html"),
         ("metrics run --format tensorbord -o out", "Did you mean 'tensorboard'"),
         ("metrics run --format decentralizepy -o run", "not an empty folder"),
@@ -49,17 +50,25 @@ def test_bad_input_is_one_line(cli, command, cause):
     assert cause in line
 
 
+def test_the_wait_for_a_folder_has_an_end(cli):
+    waiting, error = cli("report", "nowhere", "--follow", "--wait=1", code=2).stderr.splitlines()
+    assert "Waiting up to 1 s" in waiting and "nowhere: no such folder" in error
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="sends SIGINT")
-def test_following_ends_on_ctrl_c_with_the_file(tmp_path):
-    command = [sys.executable, "-m", "decentralized", "report", "run", "--follow", "-o", "last.html"]
+def test_following_waits_for_its_folder_and_ends_on_ctrl_c_with_the_file(tmp_path):
+    command = [sys.executable, "-m", "decentralized", "report", "late", "--follow", "-o", "last.html"]
     with subprocess.Popen(
         command,
         cwd=tmp_path,
         stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
         text=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
     ) as server:
         try:
+            assert server.stdout.readline() == "Waiting up to 120 s for a run in late\n"
+            (tmp_path / "run").rename(tmp_path / "late")
             with closing(HTTPConnection(urlsplit(server.stdout.readline().split()[2]).netloc)) as connection:
                 connection.request("GET", "/")
                 assert b"Training report" in connection.getresponse().read()

@@ -88,5 +88,6 @@ def hashes(summary):
 
 def contents(out):
     """Of a run folder's files, apart from those in which a node says what it is doing."""
-    files = (path for path in out.rglob("*") if path.name not in ("node.log", "status.json", ".lock"))
+    passing = ("node.log", "status.json", "heartbeat.json", ".lock")
+    files = (path for path in out.rglob("*") if path.name not in passing)
     return {path: path.read_bytes() for path in files if path.is_file()}

@@ -1,137 +1,122 @@
-"""What the report shows, as JSON. Its size is bounded in the number of rounds."""
+"""What the report's charts show, as JSON. Its size is bounded in the number of rounds."""
 
 import json
-import math
-import re
 from collections import Counter
 from collections.abc import Sequence
-from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from decentralized.errors import InputError
 from decentralized.plots import labels
-from decentralized.plots.series import curve, layer_shares
-from decentralized.records.folder import plain
-from decentralized.records.run import LoggedEvent, NodeHistory, Run, number
-from decentralized.topology import read_graph
-from decentralized.topology.layout import layout
+from decentralized.plots.groups import SeedCurve, SeedGroup
+from decentralized.plots.report.network import network
+from decentralized.plots.series import Curve, curve, layer_shares, logged_rounds
+from decentralized.records.run import Run
 
 VALUES_PER_CURVE = 16_000  # over all nodes: the more nodes, the fewer points
 FEWEST_POINTS, MOST_POINTS = 40, 300
+MOST_BESTS = 1_000
 MOST_EVENTS = 3_000
-MOST_EDGES = 20_000  # more would be a grey disc, and a slow one
-
-_SECRET = re.compile(
-    r"secret|passw(or)?d|passphrase|credential|(api|access|auth|private)[\W_]?key|token$", re.IGNORECASE
-)
-_HIDDEN = "(hidden)"
 
 
-def content(runs: Sequence[Run]) -> dict[str, Any]:
-    metrics = labels.in_order(metric for run in runs for metric in run.metrics)
+def content(groups: Sequence[SeedGroup]) -> dict[str, Any]:
+    """If any group has several seeds, all bands are over seeds. Otherwise they are over nodes."""
+    runs = [run for group in groups for run in group.runs]
+    names = labels.in_order(metric for run in runs for metric in run.metrics)
+    rising = {name: _is_rising(name, runs) for name in _goals(names)}
+    seeds = len(runs) > len(groups)
     return {
+        "seeds": seeds,
         "metrics": [
-            {"name": name, "title": labels.title(name), "unit": labels.unit(name, runs)} for name in metrics
+            {
+                "at": at,
+                "name": name,
+                "title": labels.title(name),
+                "unit": "seconds" if name.startswith("seconds_") else labels.unit(name, runs),
+                "diagnostic": name in labels.DIAGNOSTICS,
+                "rising": rising.get(name),
+            }
+            for at, name in enumerate(names)
         ],
-        "runs": [{"colour": labels.colour(position), **_run(run)} for position, run in enumerate(runs)],
+        "groups": [
+            {
+                "label": group.label,
+                "colour": labels.colour(position),
+                "dashes": position // len(labels.COLOURS),
+                "curves": [
+                    _over_seeds(group, name) if seeds else _over_nodes(group.runs[0], name) for name in names
+                ],
+                "settings": _settings(group),
+                "runs": [_run(run, names, rising) for run in group.runs],
+            }
+            for position, group in enumerate(groups)
+        ],
     }
 
 
-def _run(run: Run) -> dict[str, Any]:
-    metrics = labels.in_order(run.metrics)
-    score = next(iter(labels.scores(metrics)), None)
-    seconds = [run.summary.get("seconds"), *(node.latest("time") for node in run.nodes.values())]
-    headline = {
-        "name": run.name,
-        "status": run.status,
-        "rounds": max((node.last_round for node in run.nodes.values()), default=0),
-        "seconds": max(filter(math.isfinite, map(number, seconds)), default=None),
-        "bytes": run.mean_latest("bytes_sent"),
-        "scoreMetric": score,
-        "score": run.mean_latest(score) if score else None,
-        "nodes": _nodes(run, score),
-    }
+def _run(run: Run, metrics: list[str], rising: dict[str, bool]) -> dict[str, Any]:
     return {
-        **plain(headline),
-        "curves": {metric: _curve(run, metric) for metric in metrics},
-        "network": _network(run),
+        "name": run.name,
+        "seed": run.settings.get("seed") if type(run.settings.get("seed")) is int else None,
+        "names": run.names,
+        "bests": [_bests(run, name, rising[name]) if name in rising else None for name in metrics],
+        "network": network(run),
         "layers": _layers(run),
         **_events(run),
-        "settings": {key: _setting(key, value) for key, value in run.settings.items()},
     }
 
 
-def _nodes(run: Run, score: str | None) -> list[dict[str, Any]]:
-    received: dict[int, list[float]] = {node: [] for node in run.nodes}
-    for node, history in run.nodes.items():
-        for neighbour, weight in history.weights.items():
-            if neighbour != node and neighbour in received:
-                received[neighbour].append(weight)
-    return [
-        {
-            "id": node,
-            "status": str(history.result.get("status", "")),
-            "reason": str(history.result.get("reason") or ""),
-            "rounds": history.last_round,
-            "score": history.latest(score) if score else None,
-            "bytes": history.latest("bytes_sent"),
-            "weight": np.mean(received[node]) if received[node] else None,
-            "weights": {neighbour: round(weight, 4) for neighbour, weight in history.weights.items()},
-        }
-        for node, history in run.nodes.items()
-    ]
-
-
-def _curve(run: Run, metric: str) -> dict[str, Any] | None:
-    points = curve(run, metric, min(max(VALUES_PER_CURVE // len(run.nodes), FEWEST_POINTS), MOST_POINTS))
-    if points is None:
+def _over_nodes(run: Run, metric: str) -> dict[str, Any] | None:
+    most = min(max(VALUES_PER_CURVE // max(len(run.nodes), 1), FEWEST_POINTS), MOST_POINTS)
+    if (points := curve(run, metric, most)) is None:
         return None
     return {
-        "first": points.first.tolist(),
-        "last": points.last.tolist(),
-        "x": {axis: _rounded(at, digits=7) for axis, at in points.x.items()},
+        **_line(points, points.low, points.high),
         "nodes": {node: _rounded(row) for node, row in zip(points.nodes, points.values, strict=True)},
     }
 
 
-def _network(run: Run) -> dict[str, Any]:
-    """Places in the square from -1 to 1, by node. Without a usable graph the nodes stand in rows."""
-    if run.graph is None:
-        return _in_rows(list(run.nodes), "The folder holds no graph, so the nodes stand in rows.")
-    try:
-        drawn = _place(run.graph, run.graph.stat().st_mtime_ns)
-    except InputError as error:
-        return _in_rows(list(run.nodes), f"The graph cannot be read: {error}")
-    if not run.nodes.keys() <= drawn["places"].keys():
-        return _in_rows(
-            list(run.nodes), f"{run.graph.name} lacks some of these nodes, so they stand in rows."
-        )
-    return drawn
+def _over_seeds(group: SeedGroup, metric: str) -> dict[str, Any] | None:
+    if (points := group.curve(metric, MOST_POINTS)) is None:
+        return None
+    band = points.mean - points.spread, points.mean + points.spread
+    return {**_line(points, *band), "spread": _rounded(points.spread)}
 
 
-@lru_cache(maxsize=32)
-def _place(path: Path, modified: int) -> dict[str, Any]:
-    """Cached, since a page that follows a run asks every few seconds and a layout can take as long."""
-    graph = read_graph(path)
-    places = layout(graph)
-    places = places - (places.max(axis=0) + places.min(axis=0)) / 2
-    places /= np.abs(places).max() or 1
-    too_many = graph.number_of_edges() > MOST_EDGES
+def _line(points: Curve | SeedCurve, low: np.ndarray, high: np.ndarray) -> dict[str, Any]:
     return {
-        "places": dict(enumerate(places.round(3).tolist())),
-        "edges": [] if too_many else list(graph.edges),
-        "note": f"Its {graph.number_of_edges():,} edges are too many to draw." if too_many else "",
+        "first": points.first.tolist(),
+        "last": points.last.tolist(),
+        "x": {axis: _rounded(at, digits=7) for axis, at in points.x.items()},
+        "mean": _rounded(points.mean),
+        "low": _rounded(low),
+        "high": _rounded(high),
+        "count": np.isfinite(points.values).sum(axis=0).tolist(),
     }
 
 
-def _in_rows(nodes: list[int], note: str) -> dict[str, Any]:
-    side = math.ceil(math.sqrt(len(nodes)))
-    steps = [round((2 * step + 1) / side - 1, 3) for step in range(side)]
-    places = {node: [steps[at % side], -steps[at // side]] for at, node in enumerate(nodes)}
-    return {"places": places, "edges": [], "note": note}
+def _goals(metrics: list[str]) -> list[str]:
+    """Those for which a target makes sense."""
+    return [metric for metric in metrics if metric not in (*labels.DIAGNOSTICS, "samples")]
+
+
+def _is_rising(metric: str, runs: Sequence[Run]) -> bool:
+    """Whether more is better. Where the name does not tell, the way that the runs went does."""
+    if metric.endswith(("accuracy", "reward", "loss")):
+        return not metric.endswith("loss")
+    curves = (points for run in runs if (points := curve(run, metric, 10)))
+    return bool(sum(np.sign(points.mean[-1] - points.mean[0]) for points in curves) >= 0)
+
+
+def _bests(run: Run, metric: str, rising: bool) -> dict[str, Any] | None:
+    """Each round in which the mean over the nodes was better than ever. A target is first met in one."""
+    if (points := curve(run, metric, len(logged_rounds(run, metric)))) is None:
+        return None
+    best = np.maximum.accumulate(points.mean if rising else -points.mean)
+    at = np.flatnonzero(np.diff(best, prepend=-np.inf) > 0)
+    at = at[np.unique(np.linspace(0, len(at) - 1, MOST_BESTS).round().astype(int))]
+    columns = {"value": points.mean, **points.x}
+    return {name: _rounded(column[at], digits=7) for name, column in columns.items()}
 
 
 def _layers(run: Run) -> dict[str, Any] | None:
@@ -144,6 +129,7 @@ def _layers(run: Run) -> dict[str, Any] | None:
         "nodes": len(histories),
         "names": [layer.name for layer in histories[0].layers],
         "sizes": [layer.size for layer in histories[0].layers],
+        "overall": _rounded(layer_shares(histories, 1)[2][:, 0]),
         "first": first.tolist(),
         "last": last.tolist(),
         "shares": [_rounded(row, digits=4) for row in shares],
@@ -151,8 +137,14 @@ def _layers(run: Run) -> dict[str, Any] | None:
 
 
 def _events(run: Run) -> dict[str, Any]:
-    events = [(node, event) for node, history in run.nodes.items() for event in _node_events(history)]
-    if (total := len(events)) > MOST_EVENTS:  # the rare kinds stay: a flood of one must not hide a failure
+    """How a node ended is left to `status`, since a killed one logs nothing about that."""
+    events = [
+        (node, event)
+        for node, history in run.nodes.items()
+        for event in history.events
+        if event.kind not in ("failed", "interrupted")
+    ]
+    if (total := len(events)) > MOST_EVENTS:  # the rare kinds stay: a flood of one must not hide another
         frequency = Counter(event.kind for _, event in events)
         events.sort(key=lambda pair: (frequency[pair[1].kind], pair[1].round))
     shown = sorted(events[:MOST_EVENTS], key=lambda pair: (pair[1].round, pair[0]))
@@ -162,32 +154,16 @@ def _events(run: Run) -> dict[str, Any]:
     }
 
 
-def _node_events(history: NodeHistory) -> list[LoggedEvent]:
-    """Its own, and its end as the summary tells it: a killed node logs nothing about that."""
-    status = str(history.result.get("status", "running"))
-    if status in ("running", "complete") or any(event.kind == status for event in history.events):
-        return history.events
-    reason = str(history.result.get("reason") or "")
-    return [*history.events, LoggedEvent(history.last_round, status, None, reason)]
+def _settings(group: SeedGroup) -> list[tuple[str, str]]:
+    """Where its seeds differ, each value."""
 
+    def text(value: Any) -> str:
+        return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
 
-def _setting(key: str, value: Any) -> str:
-    value = _without_secrets(key, value)
-    return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
-
-
-def _without_secrets(key: str, value: Any) -> Any:
-    """At any depth. Among a script's arguments, a flag is the key of what follows it."""
-    if _SECRET.search(key):
-        return _HIDDEN
-    if isinstance(value, dict):
-        return {name: _without_secrets(name, item) for name, item in value.items()}
-    if isinstance(value, list):
-        flags = [item if re.fullmatch(r"-[\w.-]+", str(item)) else "" for item in value]
-        return [_without_secrets(str(flag), item) for flag, item in zip(["", *flags], value, strict=False)]
-    if isinstance(value, str) and (named := re.match(r"([\w.-]+)=", value)) and _SECRET.search(named[1]):
-        return named[0] + _HIDDEN
-    return value
+    return [
+        (key, ", ".join(dict.fromkeys(text(run.settings.get(key)) for run in group.runs)))
+        for key in group.runs[0].settings
+    ]
 
 
 def _rounded(values: np.ndarray, digits: int = 5) -> list[float | None]:

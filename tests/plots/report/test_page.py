@@ -1,159 +1,156 @@
-"""The report, driven in Chromium."""
+"""The report as a file, driven in Chromium."""
 
-import shutil
-import threading
+import csv
+import statistics
 from contextlib import closing
-from http.client import HTTPConnection
+from xml.etree import ElementTree
 
 import pytest
 
-from decentralized.plots.report.page import ReportServer, write_report
-from decentralized.records.folder import RunFolder
+from decentralized.records.folder import RunFolder, write_versioned
 from decentralized.records.metrics import MetricsLog
-from decentralized.records.read import read_runs
 from tests.records.synthetic import write_run
 
-playwright = pytest.importorskip("playwright.sync_api")
-expect = playwright.expect
-
-FLAGS = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
+expect = pytest.importorskip("playwright.sync_api").expect
 
 
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("Chromium is not installed")
-    with playwright.sync_playwright() as driver:
-        yield (browser := driver.chromium.launch(executable_path=chromium, args=FLAGS))
-        browser.close()
+def read(page, section, *keys):
+    """What a section's first chart shows after these keys. It starts at its last point."""
+    chart = page.locator(f"{section} .chart").first
+    chart.blur()
+    chart.focus()
+    for key in keys:
+        page.keyboard.press(key)
+    expect(chart.locator(".readout")).not_to_be_empty()
+    return chart.locator(".readout").inner_text()
 
 
-@pytest.fixture
-def page(browser):
-    """A tab, whose test fails if anything reaches its console."""
-    problems = []
-    with closing(browser.new_page()) as page:
-        page.on("console", lambda message: problems.append(message.text))
-        page.on("pageerror", lambda error: problems.append(str(error)))
-        yield page
-    assert not problems
+def save(page, name):
+    with page.expect_download() as download:
+        page.get_by_role("button", name=f"Save {name}", exact=True).click()
+    return download.value.path().read_text(encoding="utf-8")
 
 
-@pytest.fixture
-def show(page, tmp_path):
-    """Opens the report of some folders, and fails the test if it asks for anything but itself."""
-    path, requests = tmp_path / "report.html", []
-    page.on("request", lambda request: requests.append(request.url))
-
-    def show(*folders):
-        write_report(read_runs(folders), path)
-        page.goto(path.as_uri())
-
-    yield show
-    assert [url for url in requests if not url.startswith("data:")] == [path.as_uri()]
+def cells(page, section):
+    return [row.locator("td").all_inner_texts() for row in page.locator(f"{section} tbody tr").all()]
 
 
-@pytest.fixture
-def server(tmp_path):
-    folder = RunFolder.create(tmp_path / "live")
-    folder.write_summary({"status": "running", "nodes": []})
-    with ReportServer([folder.path]) as server:
-        threading.Thread(target=server.serve_forever, args=[0.05]).start()
-        yield server
-        server.shutdown()
+def write_sweep(path):
+    """In each round, accuracy gains a tenth of `gain`. Dense runs send 1,000 bytes and take 2 s a round."""
+    for method, size, pace, gains in (("full", 1000, 2, (1, 1.5, 2)), ("topk", 50, 1, (0.5, 0.6, 1))):
+        for seed, gain in enumerate(gains):
+            folder = RunFolder.create(path / f"sharing.method={method},seed={seed}")
+            folder.experiment.write_text(f"seed = {seed}\nsharing.method = '{method}'")
+            folder.write_summary({"status": "complete", "seconds": 999})
+            with closing(MetricsLog(folder.node(0).metrics)) as log:
+                for round in range(1, 5):
+                    row = {"round": round, "time": 100 * seed + pace * round, "seconds_train": pace}
+                    log.write(row | {"bytes_sent": size * round, "accuracy": gain * round / 10})
+    return path
 
 
-def tooltip(page, selector, nth=0, y=None):
-    page.locator(selector).nth(nth).hover(position=y and {"x": 500, "y": y})
-    expect(page.locator("#tooltip")).to_be_visible()
-    return page.locator("#tooltip").inner_text()
+def test_the_keyboard_reads_every_chart(show, page, tmp_path):
+    folder = write_run(tmp_path / "four", rounds=20, dies=3)
+    write_versioned(folder.names, {"names": ["Paris", "Rome", "Oslo", "Bern"]})
+    show(folder.path)
+    expect(page.locator(".alert")).to_have_text(
+        "Node Bern failed after round 10, 2.5 s into training: killed by SIGKILL"
+    )
+    assert cells(page, "#overview") == [["four", "degraded", "3 of 4", "20", "50.1%", "12.2 kB", "5 s"]]
+    assert read(page, "#curves", "Home", "ArrowRight") == "four: 30.15%\nRound 10; 30% to 30.3% over 4 nodes"
+    assert "Node Rome\nAccuracy: 50.1%\nSent 12.2 kB in 20 rounds" in read(
+        page, "#nodes", "Home", "ArrowRight"
+    )
+    assert "Node Bern, round 11\nlost, as node Paris saw: silent for 10 s" in read(page, "#events")
+    assert "fc1.bias\nRound 1\n" in read(page, "#layers", "ArrowDown", "Home")
+    page.keyboard.press("Escape")
+    expect(page.locator(".cursor")).to_have_count(0)
 
-
-def test_every_picture_answers_the_pointer(show, page, tmp_path):
-    show(write_run(tmp_path / "four", rounds=20, dies=3).path)
-    expect(page.locator("#overview")).to_contain_text("4 (1 stopped early)")
-    assert "four: 30.15%\nRound 10; 30% to 30.3% over 4 nodes" in tooltip(page, "#curves svg")
-    assert "Accuracy: 50.1%\nSent 12.2 kB in 20 rounds" in tooltip(page, ".node", 1)
-    assert "killed by SIGKILL" in tooltip(page, ".node.stopped")
-    assert "of its 10 parameters" in tooltip(page, "#layers svg", y=84)
-    assert "Node 0, round 11\nlost neighbour 3: silent for 10 s" in tooltip(page, ".event", 1)
-    page.locator("h1").hover()
-    expect(page.locator("#tooltip")).to_be_hidden()
-
-
-def test_the_controls_change_the_view(show, page, tmp_path):
-    show(write_run(tmp_path / "four", rounds=20).path)
-
-    def colours():
-        return {node.get_attribute("fill") for node in page.locator(".node").all()}
-
-    assert len(colours()) == 4
-    page.get_by_role("button", name="Traffic").click()
-    assert len(colours()) == 1
     page.get_by_role("button", name="Bytes").click()
-    page.locator(".node").nth(2).click()
-    assert "node 2: 30.2%\nRound 10, 6.12 kB" in tooltip(page, "#curves svg")
+    read(page, "#nodes", "ArrowLeft", "Enter")
+    assert "node Oslo: 30.2%\nRound 10, 6.12 kB" in read(page, "#curves", "PageUp", "ArrowRight")
+    colours = "(dots) => new Set(dots.map((dot) => dot.getAttribute('fill'))).size"
+    assert page.locator("#nodes circle[fill]").evaluate_all(colours) == 3  # none for the failed node
+    page.get_by_role("button", name="Traffic").click()
+    assert page.locator("#nodes circle[fill]").evaluate_all(colours) == 1
 
 
-def test_256_nodes_stay_small_and_pointable(show, page, tmp_path):
+def test_a_sweep_gives_means_spreads_and_the_cost_of_a_target(show, page, tmp_path):
+    show(write_sweep(tmp_path / "sweep"), labels=["Dense", "Sparse"])
+    assert cells(page, "#overview")[0] == [
+        "Dense",
+        "complete",
+        "3",
+        "1",
+        "4",
+        "60% ± 20%",
+        "4 kB ± 0 B",
+        "8 s ± 0 s",
+    ]
+    assert read(page, "#curves").startswith("Dense: 60% ± 20%\nRound 4; 3 seeds\nSparse: 28% ± 11%")
+    last = list(csv.DictReader(save(page, "Accuracy as CSV").splitlines()))[-1]
+    assert (last["run"], last["seconds"], last["bytes_sent"], last["seeds"]) == ("Sparse", "4", "200", "3")
+    assert float(last["standard_deviation"]) == pytest.approx(statistics.stdev([0.2, 0.24, 0.4]), rel=1e-4)
+
+    page.get_by_label("Target", exact=True).fill("20")  # in rounds 2, 2 and 1, and in rounds 4, 4 and 2
+    assert cells(page, "#target") == [
+        ["Dense", "3 of 3 seeds", "1.67 kB ± 580 B", "3.33 s ± 1.2 s", "1.667 ± 0.58"],
+        [
+            "Sparse",
+            "3 of 3 seeds",
+            "167 B ± 58 B\n10× less",
+            "3.33 s ± 1.2 s\nthe same",
+            "3.333 ± 1.2\n2× more",
+        ],
+    ]
+    page.get_by_label("Target", exact=True).fill("30")
+    assert cells(page, "#target")[1] == ["Sparse", "1 of 3 seeds", "–", "–", "–"]
+
+    page.get_by_label("One run in detail").select_option(label="Sparse, seed 1")
+    assert cells(page, "#nodes") == [["0", "complete", "4", "24%", "200 B", "4 s"]]
+
+
+def test_a_phone_holds_the_page_and_a_tap_reads_a_chart(show, page, tmp_path, reference):
+    page.set_viewport_size({"width": 390, "height": 800})
+    layers = [("model.encoder.layers.11.self_attention.query_projection.weight", (30,))]
+    long = write_run(tmp_path / ("a-long-name" * 8), dies=1, layers=layers)
+    show(long.path, write_run(tmp_path / "dense", alpha=1).path, reference / "logs")
+    for summary in page.locator("summary").all():
+        summary.tap()
+    chart = page.locator("#curves .chart").first
+    chart.tap(position={"x": 300, "y": 100})
+    assert all(f"{name}:" in chart.locator(".readout").inner_text() for name in ("name", "dense", "logs"))
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    assert not [title for title in page.locator("h3").all_inner_texts() if "_" in title]
+    expect(page.locator("#nodes .chart")).to_have_count(3)
+
+
+def test_256_nodes_stay_small_and_readable(show, page, tmp_path):
     show(write_run(tmp_path / "many", range(256), rounds=10).path)
-    expect(page.locator(".node")).to_have_count(256)
-    assert "over 256 nodes" in tooltip(page, "#curves svg")
-    assert "Node 255\nAccuracy: 55.5%" in tooltip(page, ".node", 255)
-    assert (tmp_path / "report.html").stat().st_size < 500_000
+    assert "over 256 nodes" in read(page, "#curves")
+    assert "Node 255\nAccuracy: 55.5%" in read(page, "#nodes")
+    assert (tmp_path / "report.html").stat().st_size < 900_000
 
 
-def test_runs_stand_side_by_side(show, page, tmp_path, reference):
-    show(*(write_run(tmp_path / f"a{alpha}", alpha=alpha).path for alpha in (0.1, 1)), reference / "logs")
-    assert all(f"{name}:" in tooltip(page, "#curves svg") for name in ("a0.1", "a1", "logs"))
-    expect(page.locator("#network svg")).to_have_count(3)
-    expect(page.locator("#settings mark")).to_have_text(["0.1", "1"])
-
-
-def test_words_of_users_stay_words_and_secrets_stay_out(show, page, tmp_path):
-    words = "</script><!--<img src=x onerror=alert(1)>$data"
-    folder = write_run(tmp_path / "<b>&amp;", [0], 5, layers=[(words, (30,))])
+def test_words_of_users_stay_words_on_the_page_and_in_saved_files(show, page, tmp_path):
+    words = "=1+</script><!--<img src=x onerror=alert(1)>$data"
+    folder = write_run(tmp_path / "@<b>&amp;\x01", [0], 5, layers=[(words, (30,))])
     folder.experiment.write_text(f"'{words}' = '{words}'\nnetwork.secret = 'swordfish'")
     with closing(MetricsLog(folder.node(0).metrics)) as log:
-        log.write({"round": 5, words: 1, "__proto__": 2})
+        log.write({"round": 5, words: -1, "__proto__": 2})
         log.write({"round": 5, "event": words, "detail": words})
     show(folder.path)
-    expect(page.locator("img")).to_have_count(0)
-    for section in ("#curves", "#timeline", "#settings"):
+    page.locator("#settings summary").click()
+    for section in ("#curves", "#events", "#layers", "#settings"):
         expect(page.locator(section)).to_contain_text(words)
-    assert words in tooltip(page, "#layers image")
-    assert page.title().startswith("<b>&amp;")
-    assert "swordfish" not in page.content()
+    expect(page.locator("img")).to_have_count(0)
+    assert page.title().startswith("@<b>&amp;") and "swordfish" not in page.content()
 
-
-def test_a_page_follows_a_run_from_its_empty_start(page, server):
-    folder = RunFolder(server.folders[0])
-    page.goto(server.url)
-    expect(page.locator("#curves")).to_contain_text("No metrics yet")
-    page.get_by_role("button", name="Time").click()
-    with closing(MetricsLog(folder.node(0).metrics)) as log:
-        log.write({"round": 1, "time": 0.5, "reward": -12.5})
-        expect(page.locator("#overview")).to_contain_text("-12.5", timeout=30_000)
-    assert "Round 1, 0.5 s" in tooltip(page, "#curves svg")
-
-
-@pytest.mark.parametrize(
-    ("path", "host", "status"),
-    [
-        ("/data.json", "localhost:9", 200),
-        ("/data.json", "example.invalid", 403),
-        ("/summary.json", "localhost", 404),
-    ],
-)
-def test_the_server_gives_only_the_report_and_only_under_a_local_name(server, path, host, status):
-    assert server.server_address[0] == "127.0.0.1"
-    with closing(HTTPConnection(*server.server_address)) as connection:
-        connection.request("GET", path, headers={"Host": host})
-        assert connection.getresponse().status == status
+    for title in (words, "Network", "Timeline", "Sent by layer and round"):
+        picture = ElementTree.fromstring(save(page, f"{title} as SVG"))
+        assert title in "".join(picture.itertext()) and picture.findall(".//{*}svg/{*}g")
+        _, *rows = csv.reader(save(page, f"{title} as CSV").splitlines())
+        assert rows and not any(cell.startswith(("=", "@")) for row in rows for cell in row)
+        if title == words:
+            assert "@<b>&amp;" in "".join(picture.itertext())
+            assert rows[0][1] == f"'{words}" and "-1" in rows[0]

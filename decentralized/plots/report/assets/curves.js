@@ -1,114 +1,172 @@
-// One chart per metric, with a line and a band for each run.
+// One chart per metric, with a line and a band for each run, or for each group of seeds.
 
 const AXES = {
-  rounds: { label: "Rounds", caption: "Round", unit: "plain" },
-  bytes: { label: "Bytes", caption: "Bytes sent per node", unit: "bytes" },
-  time: { label: "Time", caption: "Time", unit: "seconds" },
+  rounds: { button: "Rounds", label: "Round", unit: "plain" },
+  bytes: { button: "Bytes", label: "Bytes sent per node", unit: "bytes" },
+  time: { button: "Time", label: "Seconds since the first round", unit: "seconds" },
 };
-const CHART = { width: 390, height: 230, left: 56, right: 368, top: 8, bottom: 194 };
 
 function curvesSection(report) {
-  const charts = report.metrics.map((metric) => card(metric.title, chart(report.runs, metric)));
-  const axes = Object.fromEntries(Object.entries(AXES).map(([axis, { label }]) => [axis, label]));
-  const chosen = view.chosen ? ` Dashed: node ${view.chosen.node} of ${view.chosen.run}.` : "";
+  const chart = (metric) => {
+    const lines = report.groups.filter((group) =>
+      group.curves[metric.at]?.x[view.axis]?.some((x) => x != null),
+    );
+    if (!lines.length)
+      return h(
+        "div",
+        { class: "card" },
+        h("h3", null, metric.title),
+        note(`Not logged against ${view.axis}.`),
+      );
+    const make = (width) => curveFigure(report, lines, metric, width);
+    return h(Chart, {
+      key: metric.name,
+      title: metric.title,
+      make,
+      inputs: [report.metrics, view.axis, view.node],
+    });
+  };
+  const cards = (metrics) => h("div", { class: "cards" }, metrics.map(chart));
+  const diagnostics = report.metrics.filter((metric) => metric.diagnostic);
+  const choices = Object.fromEntries(Object.entries(AXES).map(([axis, { button }]) => [axis, button]));
   return section(
     "curves",
     "Curves",
-    choose("axis", axes),
-    note(
-      charts.length ? `Line: mean over the nodes. Band: lowest to highest node.${chosen}` : "No metrics yet.",
+    buttons("axis", "Horizontal axis", choices),
+    h(
+      "div",
+      { class: "legend" },
+      report.groups.map((group) => named(group)),
     ),
-    report.runs.length > 1 && html("div", { class: "legend" }, report.runs.map(runName)),
-    html("div", { class: "cards" }, charts),
+    cards(report.metrics.filter((metric) => !metric.diagnostic)),
+    note(report.metrics.length ? curveCaption(report) : "No metrics yet."),
+    diagnostics.length > 0 &&
+      h(Fold, { title: `Diagnostics (${diagnostics.length})` }, () => cards(diagnostics)),
   );
 }
 
-/** A run's points on the chosen axis, each summed up over the nodes that logged it. */
-function seriesOf(run, metric) {
-  const curve = Object.hasOwn(run.curves, metric.name) ? run.curves[metric.name] : null;
-  const rows = Object.values(curve?.nodes ?? {});
-  const own = view.chosen?.run === run.name ? curve?.nodes[view.chosen.node] : null;
-  const points = (curve?.x[view.axis] ?? []).map((x, at) => {
-    const values = rows.map((row) => row[at]).filter((value) => value != null);
-    const [low, high] = extent(values);
-    const mean = values.reduce((sum, value) => sum + value / values.length, 0);
-    return { x, low, high, mean, nodes: values.length, own: own?.[at], rounds: roundsOf(curve, at) };
-  });
-  return { run, points: points.filter((point) => point.x != null && point.nodes) };
+function curveCaption(report) {
+  if (report.seeds) return "Line: mean over the seeds. Band: ± one standard deviation.";
+  const chosen = view.node ? ` Black: node ${view.node.name} of ${view.node.title}.` : "";
+  return `Line: mean over the nodes. Band: lowest to highest node.${chosen}`;
 }
 
-function chart(runs, metric) {
-  const series = runs.map((run) => seriesOf(run, metric)).filter(({ points }) => points.length);
-  if (!series.length) return note(`Not logged against ${view.axis}.`);
-  const { width, height, left, right, top, bottom } = CHART;
-  const all = series.flatMap(({ points }) => points);
-  const [shortest, longest] = extent(series.map(({ points }) => points.at(-1).x));
+function pointsOf(group, metric) {
+  const { x: axes, nodes, ...columns } = group.curves[metric.at];
+  const own = view.node?.run === group.runs[0].name ? nodes?.[view.node.id] : null;
+  const points = columns.last.map((key, at) => {
+    const pick = (table) =>
+      Object.fromEntries(Object.entries(table).map(([name, column]) => [name, column[at]]));
+    return {
+      ...pick(columns),
+      ...pick(axes),
+      group,
+      key,
+      x: axes[view.axis][at],
+      y: columns.mean[at],
+      own: own?.[at],
+    };
+  });
+  return points.filter((point) => point.x != null && point.y != null);
+}
+
+function curveFigure(report, groups, metric, width) {
+  const all = groups.map((group) => pointsOf(group, metric));
+  const [shortest, longest] = extent(all, (points) => points.at(-1)?.x);
   // Beside a run that sends 20 times as much, another would be a vertical line.
   const log = view.axis === "bytes" && shortest > 0 && longest > 20 * shortest;
-  const x = log
-    ? logarithmic(extent(all.map((point) => point.x || null)), [left, right])
-    : linear([0, extent(all.map((point) => point.x))[1]], [left, right], {
-        count: 4,
-        integers: view.axis !== "time",
-      });
-  const y = linear(extent(all.flatMap((point) => [point.low, point.high])), [bottom - 5, top + 5]);
-  const cursor = svg("g", { class: "cursor" });
-  const caption = AXES[view.axis].caption + (log ? " (log scale)" : "");
-  return svg(
-    "svg",
-    {
-      viewBox: `0 0 ${width} ${height}`,
-      role: "img",
-      "aria-label": metric.title,
-      onpointermove: (event) => hoverChart(event, series, metric, x, y, cursor),
-      onpointerleave: () => (cursor.replaceChildren(), hideTooltip()),
-    },
-    xAxis(x, top, bottom, AXES[view.axis].unit),
-    yAxis(y, left, right, (tick) => format(tick, metric.unit)),
-    svg("text", { x: (left + right) / 2, y: height - 4, "text-anchor": "middle" }, caption),
-    series.map((one) => drawSeries(one, x, y)),
-    cursor,
-  );
-}
-
-function drawSeries({ run, points }, x, y) {
-  const trace = (key) => points.filter((p) => p[key] != null).map((p) => `${x(p.x)},${y(p[key])}`);
-  const outline = [...trace("high"), ...trace("low").reverse()];
-  const flat = points[0].x === points.at(-1).x; // a band of no width would be invisible
-  return [
-    svg("polygon", {
-      class: "band",
-      points: outline,
-      fill: run.colour,
-      stroke: run.colour,
-      "stroke-width": flat ? 7 : 0,
-    }),
-    svg("polyline", { class: "line", points: trace("mean"), stroke: run.colour }),
-    points.length <= 30 &&
-      points.map((p) => svg("circle", { cx: x(p.x), cy: y(p.mean), r: 2.4, fill: run.colour })),
-    trace("own").length > 0 && svg("polyline", { class: "line chosen", points: trace("own") }),
-  ];
-}
-
-/** Marks each run's point nearest to the pointer. Runs differ in theirs, so each says its round. */
-function hoverChart(event, series, metric, x, y, cursor) {
-  const at = pointer(event).x;
-  const distance = (point) => Math.abs(x(point.x) - at);
+  const rows = all
+    .map((points) => points.filter((point) => !log || point.x > 0))
+    .filter((points) => points.length);
+  const { label, unit } = AXES[view.axis];
+  const [low, high] = extent(rows.flat().flatMap((point) => [point.low, point.high]));
+  const margin = high > low ? 0 : Math.abs(high) / 10 || 1;
   const value = (number) => format(number, metric.unit);
-  cursor.replaceChildren();
-  const lines = series.map(({ run, points }) => {
-    const point = points.reduce((best, next) => (distance(next) < distance(best) ? next : best));
-    cursor.append(svg("circle", { cx: x(point.x), cy: y(point.mean), r: 4, fill: run.colour }));
-    const place = view.axis === "rounds" ? "" : `, ${format(point.x, AXES[view.axis].unit)}`;
-    const spread = `${value(point.low)} to ${value(point.high)} over ${counted(point.nodes, "node")}`;
-    return [
-      runName(run),
+  const ticks = {
+    rounds: {},
+    time: { tickFormat: (x) => format(x) },
+    bytes: { tickFormat: (x) => (!log || Number.isInteger(Math.log10(x)) ? format(x, unit) : "") },
+  };
+  const options = {
+    height: Math.min(300, Math.max(220, 0.56 * width)),
+    marginLeft: 54,
+    marginRight: 22,
+    marginTop: 12,
+    marginBottom: 38,
+    x: {
+      ...roundAxis(log ? undefined : [0, longest || 1]),
+      ...ticks[view.axis],
+      type: log ? "log" : "linear",
+      label: log ? `${label} (log scale)` : label,
+      grid: !log,
+    },
+    y: {
+      domain: [low - margin, high + margin],
+      label: null,
+      grid: true,
+      ticks: 5,
+      tickSize: 0,
+      inset: 6,
+      tickFormat: value,
+    },
+    marks: [...rows.map(band), ...rows.map(line)],
+  };
+  const describe = (points) =>
+    points.map((point) => [
+      named(point.group),
       ": ",
-      html("b", {}, value(point.mean)),
-      point.own != null && `, node ${view.chosen.node}: ${value(point.own)}`,
-      html("br"),
-      html("small", {}, `${point.rounds}${place}; ${spread}`),
-    ];
-  });
-  showTooltip(event, metric.title, ...lines);
+      h("b", null, value(point.y)),
+      point.count > 1 && report.seeds && plusOrMinus(point.spread, metric.unit),
+      point.own != null && `, node ${view.node.name}: ${value(point.own)}`,
+      h("br"),
+      h(
+        "small",
+        null,
+        roundsOf(point),
+        view.axis !== "rounds" && `, ${format(point.x, unit)}`,
+        report.seeds
+          ? `; ${counted(point.count, "seed")}`
+          : `; ${value(point.low)} to ${value(point.high)} over ${counted(point.count, "node")}`,
+      ),
+    ]);
+  const spread = report.seeds
+    ? { standard_deviation: "spread", seeds: "count" }
+    : { lowest: "low", highest: "high", nodes: "count" };
+  const fields = {
+    first_round: "first",
+    last_round: "last",
+    bytes_sent: "bytes",
+    seconds: "time",
+    mean: "mean",
+    ...spread,
+  };
+  const csv = () => [
+    ["run", "metric", ...Object.keys(fields)],
+    ...all
+      .flat()
+      .map((point) => [
+        point.group.label,
+        metric.name,
+        ...Object.values(fields).map((field) => point[field]),
+      ]),
+  ];
+  return { options, rows, together: true, describe, csv, groups, caption: curveCaption(report) };
+}
+
+function band(points) {
+  const { colour } = points[0].group;
+  const range = { x: "x", y1: "low", y2: "high" };
+  return points.length > 1
+    ? Plot.areaY(points, { ...range, fill: colour, fillOpacity: 0.15 })
+    : Plot.ruleX(points, { ...range, stroke: colour, strokeOpacity: 0.15, strokeWidth: 7 });
+}
+
+function line(points) {
+  const { group } = points[0];
+  const own = points.filter((point) => point.own != null);
+  return [
+    Plot.line(points, { x: "x", y: "y", strokeWidth: 1.8, ...pen(group) }),
+    points.length <= 30 ? Plot.dot(points, { x: "x", y: "y", r: 2.2, fill: group.colour }) : null,
+    own.length ? Plot.line(own, { x: "x", y: "own", stroke: "black", strokeWidth: 1.2 }) : null,
+  ];
 }

@@ -1,90 +1,82 @@
-// Building the page. Strings become text nodes and are never parsed, so a user's words stay words.
+// The page's small parts. Preact changes only what differs, so an update keeps the focus and the selection.
+// It sets strings as text and never parses them, so a user's words stay words.
 
-/** What the reader has chosen. It outlives a redraw. */
-const view = { axis: "rounds", colourBy: "score", chosen: null };
+const { Plot, Component, h, render, useLayoutEffect, useMemo, useRef, useState } = libraries;
+const { csvFormatRows, deviation, extent, group, least, max, mean, median, min, sum } = libraries;
 
-function fill(node, attributes, children) {
-  for (const [name, value] of Object.entries(attributes)) {
-    if (name.startsWith("on")) node.addEventListener(name.slice(2), value);
-    else node.setAttribute(name, value);
-  }
-  for (const child of children.flat(Infinity)) if (child != null && child !== false) node.append(child);
-  return node;
+/** What the reader has chosen. */
+const view = {
+  axis: "rounds",
+  colourBy: "score",
+  baseline: 0,
+  run: null,
+  target: null,
+  goal: null,
+  node: null,
+};
+
+const note = (...text) => h("p", { class: "note" }, ...text);
+const toned = (word) => h("span", { class: `state ${tone(word)}` }, word);
+
+/** How a group's line is drawn. Dashes tell groups apart once the colours have run out. */
+const pen = ({ colour, dashes }) => ({ stroke: colour, strokeDasharray: [null, "6 3", "2 3"][dashes % 3] });
+
+function swatch({ colour, dashes }) {
+  return h("i", {
+    class: "swatch",
+    style: { borderTop: `3px ${["solid", "dashed", "dotted"][dashes % 3]} ${colour}` },
+  });
 }
 
-const html = (tag, attributes = {}, ...children) => fill(document.createElement(tag), attributes, children);
-const svg = (tag, attributes = {}, ...children) =>
-  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+const named = (group, text = group.label) => h("span", { class: "name" }, swatch(group), text);
 
-const note = (text) => html("p", { class: "note" }, text);
-const swatch = (colour) => html("span", { class: "swatch", style: `background: ${colour}` });
-const runName = (run) => html("span", {}, swatch(run.colour), run.name);
-const card = (title, ...body) => html("div", { class: "card" }, html("h3", {}, title), body);
+/** The title of a card about one run, which names the run unless it is the only one. */
+const titled = (report, run, title) => (report.runs.length > 1 ? `${title}: ${run.title}` : title);
 
 function section(id, title, controls, ...body) {
-  return html("section", { id }, html("div", { class: "heading" }, html("h2", {}, title), controls), body);
-}
-
-/** One card per run, side by side. `draw(run, width)` is told how many pixels it will have. */
-function cardPerRun(runs, draw) {
-  const page = document.querySelector("main").clientWidth;
-  const columns = Math.max(1, Math.min(runs.length, Math.floor((page + 12) / 492)));
-  const width = Math.max(320, (page + 12) / columns - 42);
-  return html(
-    "div",
-    { class: "cards wide" },
-    runs.map((run) => card(runName(run), draw(run, width))),
-  );
-}
-
-function table(head, rows) {
-  const row = (tag, cells) =>
-    html(
-      "tr",
-      {},
-      cells.map((cell) => html(tag, {}, cell)),
-    );
-  return html(
-    "table",
-    {},
-    html("thead", {}, row("th", head)),
-    html(
-      "tbody",
-      {},
-      rows.map((r) => row("td", r)),
-    ),
-  );
+  const heading = h("div", { class: "heading" }, h("h2", null, title), controls);
+  return h("section", { id, key: id }, heading, ...body);
 }
 
 /** Buttons that set `view[key]` to one of the keys of `choices`. */
-function choose(key, choices) {
-  const button = ([value, label]) =>
-    html("button", { "aria-pressed": view[key] === value, onclick: () => redraw({ [key]: value }) }, label);
-  return html("div", { class: "switch" }, Object.entries(choices).map(button));
-}
-
-const tooltip = document.getElementById("tooltip");
-
-function showTooltip(event, title, ...lines) {
-  tooltip.replaceChildren(
-    html("b", {}, title),
-    ...lines.filter(Boolean).map((line) => html("div", {}, line)),
+function buttons(key, label, choices) {
+  const button = ([value, text]) =>
+    h(
+      "button",
+      { key: value, "aria-pressed": view[key] === value, onClick: () => update({ [key]: value }) },
+      text,
+    );
+  return h(
+    "div",
+    { class: "switch", role: "group", "aria-label": label },
+    Object.entries(choices).map(button),
   );
-  tooltip.hidden = false;
-  tooltip.style.left = "0"; // measure it where it has room
-  const { width, height } = tooltip.getBoundingClientRect();
-  const beside = (at, size, limit) => Math.max(0, at + 14 + size < limit ? at + 14 : at - 14 - size);
-  tooltip.style.left = `${beside(event.clientX, width, innerWidth)}px`;
-  tooltip.style.top = `${beside(event.clientY, height, innerHeight)}px`;
 }
 
-function hideTooltip() {
-  tooltip.hidden = true;
+/** A menu of `texts`. `onChoose` gets the position of one. */
+function menu(label, texts, chosen, onChoose) {
+  const options = texts.map((text, at) => h("option", { value: at }, text));
+  const onChange = (event) => onChoose(Number(event.target.value));
+  return h("label", null, label, h("select", { "aria-label": label, value: chosen, onChange }, options));
 }
 
-/** The pointer's place in the coordinates of the drawing that listens to `event`. */
-function pointer(event) {
-  return new DOMPoint(event.clientX, event.clientY).matrixTransform(
-    event.currentTarget.getScreenCTM().inverse(),
-  );
+/** Closed at first. What it holds is made only while it is open. */
+function Fold({ title, children: make }) {
+  const [open, setOpen] = useState(false);
+  const onToggle = (event) => setOpen(event.target.open);
+  return h("details", { onToggle }, h("summary", null, title), open && make());
+}
+
+/** An element whose text stays while the reader has selected some of it, so that a number can be copied. */
+class Steady extends Component {
+  element = { current: null };
+
+  shouldComponentUpdate() {
+    const selection = getSelection();
+    return selection.isCollapsed || !selection.getRangeAt(0).intersectsNode(this.element.current);
+  }
+
+  render({ tag, children, ...attributes }) {
+    return h(tag, { ...attributes, ref: this.element }, children);
+  }
 }

@@ -12,27 +12,49 @@ const UNITS = {
   },
   percent: (value) => `${Number((100 * value).toPrecision(4))}%`,
   bytes(value) {
-    const power = Math.min(5, Math.floor(Math.log10(Math.max(1, Math.abs(value))) / 3));
+    const power = Math.min(5, Math.floor(Math.log10(Math.max(1, Math.abs(value) * 1.0005)) / 3));
     return `${Number((value / 1000 ** power).toPrecision(3))} ${["B", "kB", "MB", "GB", "TB", "PB"][power]}`;
   },
-  seconds: (value) => `${UNITS.plain(Number(value.toPrecision(value < 1000 ? 3 : 7)))} s`,
+  seconds(value) {
+    const [size, name] =
+      value >= 7200
+        ? [3600, "h"]
+        : value >= 600
+          ? [60, "min"]
+          : value < 0.1 && value > 0
+            ? [1e-3, "ms"]
+            : [1, "s"];
+    return `${UNITS.plain(Number((value / size).toPrecision(3)))} ${name}`;
+  },
+  whole,
 };
 
 const format = (value, unit = "plain") => (value == null ? "–" : UNITS[unit](value));
 
-/** The rounds that point `at` of a series stands for. */
-function roundsOf({ first, last }, at) {
-  return first[at] === last[at]
-    ? `Round ${whole(last[at])}`
-    : `Rounds ${whole(first[at])}–${whole(last[at])}`;
+/** The mean of `values` and, if there are several, their sample standard deviation. */
+function meanAndSpread(values, unit) {
+  const spread = deviation(values);
+  return [format(mean(values), unit), spread != null && plusOrMinus(spread, unit)];
 }
 
-/** The CSS class of a status or of a kind of event. */
+const plusOrMinus = (spread, unit) => h("small", null, ` ± ${format(Number(spread.toPrecision(2)), unit)}`);
+
+const roundsOf = ({ first, last }) =>
+  first === last ? `Round ${whole(last)}` : `Rounds ${whole(first)}–${whole(last)}`;
+
+/** The time of day, with the day unless that is today. */
+function clock(seconds) {
+  const date = new Date(1000 * seconds);
+  const today = date.toDateString() === new Date().toDateString();
+  return date.toLocaleString([], { dateStyle: today ? undefined : "medium", timeStyle: "medium" });
+}
+
+/** The CSS class of a state, or of a kind of event. */
 function tone(word) {
   if (["complete", "back", "joined", "resumed"].includes(word)) return "good";
-  if (["failed", "lost", "absent", "diverging"].includes(word)) return "bad";
-  return ["running", "decentralizepy", "left", ""].includes(word) ? "" : "warn";
+  if (["failed", "silent", "lost", "diverging"].includes(word)) return "bad";
+  return ["running", "decentralizepy"].includes(word) ? "calm" : "warn";
 }
 
-const toned = (word) => html("span", { class: tone(word) }, word);
+const isHealthy = (node) => ["running", "complete"].includes(node.state);
 const shorten = (text, most) => (text.length <= most ? text : `…${text.slice(1 - most)}`);

@@ -1,96 +1,103 @@
-// What was shared, by layer and round.
+// What was shared: a picture by layer and round, and a table of the layers.
 
-function layersSection(report) {
+function layersSection(report, runs) {
+  const pair = (run) =>
+    h(
+      "div",
+      { class: "pair", key: run.name },
+      h(Chart, {
+        title: titled(report, run, "Sent by layer and round"),
+        make: (width) => layersFigure(run.layers, width),
+        inputs: [run.layers],
+      }),
+      layersTable(titled(report, run, "Each layer"), run.layers),
+    );
+  const logged = runs.filter((run) => run.layers);
   return section(
     "layers",
     "What was shared",
     null,
-    note("The part of each layer's parameters that a node sent in a round, as a mean over the nodes."),
-    cardPerRun(report.runs, (run, width) =>
-      run.layers ? drawLayers(run.layers, width) : note("Nothing was logged."),
+    logged.map(pair),
+    note(
+      logged.length
+        ? "The part of each layer's parameters that a node sent in a round, as a mean over the nodes."
+        : "Nothing was logged.",
     ),
   );
 }
 
-/** One pixel per cell. Large layers send a few percent, which only a square root makes visible. */
-function heatImage(shares) {
-  const canvas = html("canvas", { width: shares[0].length, height: shares.length });
-  const pen = canvas.getContext("2d");
-  shares.forEach((row, layer) =>
-    row.forEach((share, at) => {
-      pen.fillStyle = shade(Math.sqrt(share));
-      pen.fillRect(at, layer, 1, 1);
-    }),
-  );
-  return canvas.toDataURL();
-}
-
-function drawLayers(layers, width) {
-  const { names, sizes, shares, first, last } = layers;
-  const labels = names.map((name) => shorten(name, 26));
-  const left = 14 + 6.4 * extent(labels.map((label) => label.length))[1];
-  const right = width - 16;
-  const row = Math.min(24, Math.max(1, 420 / names.length));
-  const column = (right - left) / first.length;
-  const bottom = row * names.length;
-  const cursor = svg("rect", {
-    class: "cursor",
-    width: column,
-    height: row,
-    style: "stroke: white",
-    opacity: 0,
-  });
-  const leave = () => (cursor.setAttribute("opacity", 0), hideTooltip());
-
-  const hover = (event) => {
-    const { x, y } = pointer(event);
-    const [layer, at] = [Math.floor(y / row), Math.floor((x - left) / column)];
-    const share = shares[layer]?.[at];
-    if (share == null) return leave();
-    fill(cursor, { x: left + at * column, y: layer * row, opacity: 1 }, []);
-    const message = sizes.reduce((sum, size, other) => sum + size * shares[other][at], 0);
-    showTooltip(
-      event,
-      names[layer],
-      roundsOf(layers, at),
-      `${format(share, "percent")} of its ${counted(sizes[layer], "parameter")}`,
-      message > 0 && `${format((share * sizes[layer]) / message, "percent")} of all that was sent`,
-    );
-  };
-
-  const x = linear([first[0] - 0.5, last.at(-1) + 0.5], [left, right], { integers: true });
-  const named = (layer) => layer % Math.ceil(14 / row) === 0;
-  return [
-    svg(
-      "svg",
-      {
-        viewBox: `0 0 ${width} ${bottom + 36}`,
-        role: "img",
-        "aria-label": "Shares by layer",
-        onpointermove: hover,
-        onpointerleave: leave,
-      },
-      xAxis(x, bottom, bottom),
-      svg("image", {
-        class: "heat",
-        href: heatImage(shares),
-        x: left,
-        width: right - left,
-        height: bottom,
-        preserveAspectRatio: "none",
-      }),
-      labels.map(
-        (label, i) =>
-          named(i) &&
-          svg("text", { x: left - 7, y: Math.max(9, (i + 0.5) * row + 4), "text-anchor": "end" }, label),
-      ),
-      svg(
-        "text",
-        { x: (left + right) / 2, y: bottom + 32, "text-anchor": "middle" },
-        `Round (${counted(layers.nodes, "node")})`,
-      ),
-      cursor,
-    ),
-    ramp("0%", "25%", "100%"),
+function layersTable(title, { names, sizes, overall }) {
+  const sent = sizes.map((size, layer) => size * overall[layer]);
+  const total = sum(sent);
+  const columns = [
+    { head: "Layer", value: (layer) => names[layer] },
+    { head: "Parameters", unit: "whole", value: (layer) => sizes[layer] },
+    { head: "Sent per round", unit: "percent", value: (layer) => overall[layer] },
+    { head: "Part of all sent", unit: "percent", value: (layer) => (total ? sent[layer] / total : null) },
   ];
+  return tableCard(title, columns, [...names.keys()]);
+}
+
+function layersFigure({ names, sizes, shares, first, last }, width) {
+  const [x1, x2] = [first[0] - 0.5, last.at(-1) + 0.5];
+  const rows = shares.map((row, layer) =>
+    row.map((share, at) => ({
+      key: last[at],
+      x: x1 + ((at + 0.5) * (x2 - x1)) / row.length,
+      y: layer,
+      at,
+      share,
+      first: first[at],
+      last: last[at],
+    })),
+  );
+  const labels = names.map((name) => shorten(name, Math.floor(width / 20)));
+  const row = Math.min(30, Math.max(1, 400 / names.length));
+  const [top, bottom] = [-0.5, names.length - 0.5];
+  const options = {
+    height: row * names.length + 44,
+    marginLeft: 14 + 6.4 * max(labels, (label) => label.length),
+    marginTop: 6,
+    marginBottom: 38,
+    x: roundAxis([x1, x2]),
+    y: {
+      domain: [bottom, top],
+      label: null,
+      tickSize: 0,
+      ticks: [...names.keys()].filter((layer) => layer % Math.ceil(14 / row) === 0),
+      tickFormat: (layer) => labels[layer],
+    },
+    // Large layers send a few percent, which only a square root makes visible.
+    color: { type: "sqrt", scheme: "viridis", domain: [0, 1] },
+    marks: [
+      Plot.raster(shares.flat(), {
+        width: first.length,
+        height: names.length,
+        x1,
+        x2,
+        y1: top,
+        y2: bottom,
+        imageRendering: "pixelated",
+      }),
+    ],
+  };
+  const describe = ([spot]) => {
+    const message = sum(sizes, (size, layer) => size * shares[layer][spot.at]);
+    return [
+      h("b", null, names[spot.y]),
+      roundsOf(spot),
+      `${format(spot.share, "percent")} of its ${counted(sizes[spot.y], "parameter")}`,
+      message > 0 && `${format((spot.share * sizes[spot.y]) / message, "percent")} of all that was sent`,
+    ];
+  };
+  const csv = () => [
+    ["layer", "parameters", "first_round", "last_round", "part_sent"],
+    ...rows.flat().map((spot) => [names[spot.y], sizes[spot.y], spot.first, spot.last, spot.share]),
+  ];
+  const ramp = {
+    label: "Part sent",
+    ticks: [0, 0.05, 0.25, 0.5, 1],
+    tickFormat: (share) => format(share, "percent"),
+  };
+  return { options, rows, describe, csv, ramp };
 }
