@@ -1,4 +1,4 @@
-"""The logs of what a node shared. docs/results.md describes the files."""
+"""The logs of what a node shared. docs/run-folder.md describes the files."""
 
 import logging
 import math

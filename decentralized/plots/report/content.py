@@ -88,7 +88,7 @@ def _line(points: Curve | SeedCurve, low: np.ndarray, high: np.ndarray) -> dict[
         "first": points.first.tolist(),
         "last": points.last.tolist(),
         "x": {axis: _rounded(at, digits=7) for axis, at in points.x.items()},
-        "mean": _rounded(points.mean),
+        "mean": _rounded(points.mean, digits=7),
         "low": _rounded(low),
         "high": _rounded(high),
         "count": np.isfinite(points.values).sum(axis=0).tolist(),
@@ -102,8 +102,8 @@ def _goals(metrics: list[str]) -> list[str]:
 
 def _is_rising(metric: str, runs: Sequence[Run]) -> bool:
     """Whether more is better. Where the name does not tell, the way that the runs went does."""
-    if metric.endswith(("accuracy", "reward", "loss")):
-        return not metric.endswith("loss")
+    if metric.endswith(("accuracy", "reward", "loss", "perplexity")):
+        return metric.endswith(("accuracy", "reward"))
     curves = (points for run in runs if (points := curve(run, metric, 10)))
     return bool(sum(np.sign(points.mean[-1] - points.mean[0]) for points in curves) >= 0)
 

@@ -92,7 +92,7 @@ def test_a_secret_that_sets_runs_apart_stays_out_of_their_labels(tmp_path):
     [
         ("loss", [3, 4, 2, 5], [1, 3]),
         ("f1", [1, 3, 2, 4], [1, 2, 4]),
-        ("perplexity", [9, 5, 6, 4], [1, 2, 4]),
+        ("errors", [9, 5, 6, 4], [1, 2, 4]),
     ],
 )
 def test_a_target_is_approached_from_the_right_side(tmp_path, metric, values, rounds):

@@ -126,6 +126,9 @@ function Chart({ title, make, inputs }) {
   const spots = figure && cursor ? spotsAt(figure, cursor) : [];
   const places = spots.map((spot) => figure.place(spot));
   const side = mean(places, ([left]) => left) > width / 2 ? "right" : "left";
+  const box = cursor && canvas.current.getBoundingClientRect();
+  const level =
+    box && innerHeight - box.bottom < Math.min(box.top, 80 + 40 * spots.length) ? "above" : "below";
   return h(
     "div",
     { class: "card" },
@@ -149,7 +152,7 @@ function Chart({ title, make, inputs }) {
       places.map(([left, top]) => h("i", { class: "cursor", style: { left: `${left}px`, top: `${top}px` } })),
       h(
         "div",
-        { class: `readout ${side}`, role: "status" },
+        { class: `readout ${side} ${level}`, role: "status" },
         spots.length > 0 &&
           figure
             .describe(spots)

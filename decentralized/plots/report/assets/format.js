@@ -6,7 +6,7 @@ const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s
 const UNITS = {
   plain(value) {
     const size = Math.abs(value);
-    if (size !== 0 && (size < 1e-3 || size >= 1e7))
+    if (size !== 0 && (size < 1e-4 || size >= 1e7))
       return Number(value.toPrecision(3)).toExponential().replace("+", "");
     return size >= 1000 ? whole(value) : String(Number(value.toPrecision(4)));
   },
