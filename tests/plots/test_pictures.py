@@ -148,4 +148,4 @@ def test_an_own_loop_is_drawn_by_what_it_logged(tmp_path, launched, drawn):
     """
     launched({"graph.nodes": 2, "mixing.agreement": True, "privacy.clip": 1.0}, script)
     plot_curves(read_runs([tmp_path / "run"]), tmp_path / "curves.png")
-    assert [panel.get_title("left") for panel in drawn[0].axes] == ["f1"]
+    assert [panel.get_title("left") for panel in drawn[0].axes] == ["F1"]
