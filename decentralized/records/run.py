@@ -110,11 +110,6 @@ class Run:
     def metrics(self) -> list[str]:
         return list(dict.fromkeys(metric for node in self.nodes.values() for metric in node.columns))
 
-    def mean_latest(self, metric: str) -> float | None:
-        """The mean over the nodes that finished, as in the summary; over all while none has."""
-        finished = [node for node in self.nodes.values() if node.result.get("status") == "complete"]
-        return _mean(node.latest(metric) for node in finished or self.nodes.values())
-
 
 def parse_layers(path: Path, pairs: Iterable[tuple[Any, Any]]) -> list[Layer]:
     layers = []

@@ -18,7 +18,6 @@ def test_rows_of_a_round_merge_and_events_stand_apart(tmp_path):
     np.testing.assert_allclose(node.columns["accuracy"], [np.nan] * 4 + [0.2] + [np.nan] * 4 + [0.3])
     assert node.events == [LoggedEvent(6, "lost", 3, "silent for 10 s")]
     assert node.weights == pytest.approx({1: 1 / 3, 3: 1 / 3})
-    assert run.mean_latest("accuracy") == pytest.approx(0.301)  # without the node that died
 
 
 def test_a_running_run_with_odd_lines_is_read(tmp_path):
