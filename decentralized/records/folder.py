@@ -29,6 +29,8 @@ class NodeFolder:
         self.gathered = path / "gathered.json"
         self.roster = path.parent.parent / "private" / f"{path.name}.json"
         self.status = path / "status.json"
+        self.heartbeat = path / "heartbeat.json"
+        self.restarts = path / "restarts.json"
         self.checkpoints = path / "checkpoints"
         self.shared = path / "shared"
         self.tensorboard = path / "tensorboard"
@@ -42,6 +44,7 @@ class RunFolder:
         self.summary = self.path / "summary.json"
         self.experiment = self.path / "experiment.toml"
         self.graph = self.path / "graph.edges"
+        self.names = self.path / "names.json"  # of the graph's file, and of its nodes
         self.nodes = self.path / "nodes"
         self.private = self.path / "private"  # in an open network: the site's keys
 

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import decentralized
 from decentralized.errors import InputError
@@ -81,6 +82,16 @@ def test_a_resume_into_other_folders_gives_the_bits_of_an_unbroken_run():
     assert decentralized.simulate(lambda: script("resumed", "whole"), 2) == whole == [whole[0]] * 2
 
 
+def test_the_last_checkpoint_holds_the_common_model():
+    def script():
+        folder = f"out{decentralized.rank()}"
+        trainer_for(model := Net(), folder, GossipCallback(3), save_strategy="steps").train()
+        return load_file(f"{folder}/checkpoint-8/model.safetensors")["weight"].tolist(), model.weight.tolist()
+
+    first, second = decentralized.simulate(script, 2)
+    assert first[0] == first[1] == second[0]
+
+
 @pytest.mark.parametrize("fault", ["missing", "damaged"])
 def test_a_checkpoint_with_no_gossip_is_refused(fault, tmp_path):
     trainer_for(Net(), "plain", max_steps=2, save_strategy="steps").train()
@@ -132,3 +143,23 @@ def test_each_node_and_each_seed_has_its_own_batches_and_dropout():
 
 def test_by_itself_it_equals_plain_training():
     assert torch.equal(trained(GossipCallback(3)).weight, trained().weight)
+
+
+def test_loading_the_best_model_under_privacy_is_refused_before_training():
+    trainer = trainer_for(model := Net(), "out", GossipCallback(privacy={"secure": True}))
+    trainer.args.load_best_model_at_end = True
+    with pytest.raises(InputError, match="load_best_model_at_end"):
+        trainer.train()
+    assert not model.batches
+
+
+def test_a_new_trainer_goes_on_in_the_folder_of_one_that_was_interrupted():
+    class Interrupt(transformers.TrainerCallback):
+        def on_save(self, *_, **__):
+            raise KeyboardInterrupt
+
+    first, second = GossipCallback(2), GossipCallback(2)
+    with pytest.raises(KeyboardInterrupt):
+        trainer_for(Net(), "out", first, Interrupt(), save_strategy="steps", save_steps=4).train()
+    trainer_for(Net(), "out", second, save_strategy="steps").train(True)
+    assert (first.peer.round, second.peer.round) == (2, 4)
