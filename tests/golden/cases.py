@@ -79,7 +79,9 @@ CASES = {
         "sharing.method=choco sharing.compressor=random sharing.alpha=0.5 graph.nodes=3 train.lr=1e8 "
         "validation.every=2 validation.fall_back=0.5 validation.plateau=1 validation.factor=3e-9"
     ),
-    "masked": Case("sharing.method=masked sharing.sparsity=0.6 sharing.every=3 train.momentum=0.5"),
+    "masked": Case(
+        "sharing.method=masked sharing.masks=own sharing.sparsity=0.6 sharing.every=3 train.momentum=0.5"
+    ),
     "none-consolidation": Case("sharing.method=none graph.nodes=3 consolidate.group_size=3"),
     "own-loop": Case("seed=3 graph.nodes=4 graph.spec=line", "steps.py --steps 38 --consolidate"),
     "own-loop-sync": Case("graph.nodes=3 sharing.compressor=sign", "syncs.py"),

@@ -47,7 +47,10 @@ class Actions:
         """Two rows: the lowest and the highest levels that can take effect in the next step."""
         if "action_limits" not in info:
             return self._unlimited
-        limits = np.asarray(info["action_limits"], float)
+        try:
+            limits = np.asarray(info["action_limits"], float)
+        except (TypeError, ValueError):
+            limits = np.empty(0)
         if limits.shape != self._unlimited.shape or not (limits[0] <= limits[1]).all():
             raise NodeError(
                 f"the environment's action_limits should be (lows, highs), with {self.levels} numbers "

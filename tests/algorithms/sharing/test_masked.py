@@ -34,8 +34,9 @@ def followed(part, model, optimizer):
     optimizer.register_step_post_hook(lambda *_: part.after_step(step))
 
 
-def test_each_weight_is_averaged_over_the_nodes_that_hold_it():
-    parts, ys = [node(id) for id in range(3)], torch.tensor([[2.0, 4, 0, 0], [5, 0, 7, 0], [8, 0, 1, 0]])
+def mix(ys, **settings):
+    """Three nodes, each of which holds the weights that are not zero in its row."""
+    parts = [node(id, **settings) for id in range(3)]
     for part, y in zip(parts, ys, strict=True):
         part.mask = (y != 0).float()
     payloads = [send(part, y) for part, y in zip(parts, ys, strict=True)]
@@ -43,8 +44,20 @@ def test_each_weight_is_averaged_over_the_nodes_that_hold_it():
     for part, y in zip(parts, ys.clone(), strict=True):
         views = {other: part.receive(other, payloads[other]) for other in part.context.neighbours}
         mixed.append(part.settle(y, part.pull(y, views, {}, None), y).tolist())
+    return parts, mixed
+
+
+def test_each_weight_is_averaged_over_the_nodes_that_hold_it():
+    parts, mixed = mix(torch.tensor([[2.0, 4, 0, 0], [5, 0, 7, 0], [8, 0, 1, 0]]), masks="own")
     assert mixed == [[5, 4, 0, 0], [5, 0, 4, 0], [5, 0, 4, 0]]
     assert [part.metrics()["mask_overlap"] for part in parts] == [0.5, 0.75, 0.75]
+
+
+@pytest.mark.parametrize(("lone", "agreed"), [(6, [5, 0, 4, 0]), (-9, [5, -9, 0, 0])])
+def test_nodes_agree_on_the_weights_with_the_largest_sum(lone, agreed):
+    parts, mixed = mix(torch.tensor([[2.0, lone, 0, 0], [5, 0, 7, 0], [8, 0, 1, 0]]))
+    assert mixed == [agreed] * 3
+    assert all(part.mask.tolist() == [weight != 0 for weight in agreed] for part in parts)
 
 
 def test_only_active_values_travel_and_the_mask_only_when_it_changed():
@@ -150,11 +163,11 @@ def test_a_snapshot_with_too_many_weights_is_never_mixed_in():
         ({"correction": "drift"}, "sum to zero"),
         ({"correction": "tracking"}, "sum to zero"),
         ({"correction": "outer"}, "holds at zero"),
-        ({"mixing": "median"}, "a mean of its own"),
-        ({"mixing": "clipped"}, "a mean of its own"),
-        ({"mixing": "loss"}, "a mean of its own"),
-        ({"mixing": {"weights": "samples"}}, "a mean of its own"),
-        ({"mixing": {"weights": "heterogeneity"}}, "a mean of its own"),
+        ({"mixing": "median"}, "its own averaging"),
+        ({"mixing": "clipped"}, "its own averaging"),
+        ({"mixing": "loss"}, "its own averaging"),
+        ({"mixing": {"weights": "samples"}}, "its own averaging"),
+        ({"mixing": {"weights": "heterogeneity"}}, "its own averaging"),
         ({"privacy": {"clip": 1, "noise": 1}}, "raw gradients"),
         ({"schedule": ONE_WAY}, "static"),
     ],

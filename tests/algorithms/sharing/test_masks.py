@@ -49,6 +49,12 @@ def test_the_weakest_give_way_to_the_steepest_within_each_tensor():
     assert mask.tolist() == [1, 0, 0, 1, 0, 1, 0, 1, 1, 0, 0, 1, 1, 1, 0, 0]
 
 
+def test_a_weight_that_has_just_grown_does_not_give_way_to_one_that_nobody_holds():
+    mask = floats(0, 0, 1, 0, 1, 1)
+    Layers([(2, 3)], 0.5, seed=0).agree(mask, floats(0, 2, 0, 0, 0, 3))
+    assert mask.tolist() == [0, 1, 1, 0, 0, 1]
+
+
 def test_nothing_is_dropped_for_a_weight_with_no_gradient():
     mask, layers = floats(1, 1, 1, 0, 0, 0), Layers([(2, 3)], 0.5, seed=0)
     layers.rewire(mask, floats(3, 1, 2, 0, 0, 0), floats(1, 1, 1, 0, 5, 0), share=1)

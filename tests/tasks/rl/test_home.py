@@ -4,9 +4,10 @@ from gymnasium.utils.env_checker import check_env
 from hypothesis import given
 from hypothesis import strategies as st
 
+from decentralized.errors import InputError
 from decentralized.tasks.rl.home.days import Days, synthetic
 from decentralized.tasks.rl.home.devices import Penalties
-from decentralized.tasks.rl.home.env import Home
+from decentralized.tasks.rl.home.env import Home, HomeOptions
 
 
 def home(price=0.0, solar=0.0, load=0.0, outdoor=23.0, **penalties):
@@ -41,11 +42,11 @@ def test_cooling_costs_too_and_export_is_paid():
 
 def test_an_idle_day_pays_for_the_car_at_eight_and_the_washing_at_midnight():
     env = home()
-    assert [step(env)["reward"] for _ in range(24)] == pytest.approx([0] * 7 + [-0.025] + [0] * 15 + [-0.04])
+    assert [step(env)["reward"] for _ in range(24)] == pytest.approx([0] * 7 + [-3] + [0] * 15 + [-0.6])
 
 
 @pytest.mark.parametrize(
-    ("start", "penalty"), [(8, 0.005 * (4 + 1)), (10, 0), (18, 0), (19, 0.005), (23, 0.005 * 16 + 0.01)]
+    ("start", "penalty"), [(8, 0.005 * (4 + 1)), (10, 0), (18, 0), (19, 0.005), (23, 0.005 * 16 + 0.15)]
 )
 def test_the_washer_runs_two_hours_once(start, penalty):
     env = home(car=0)
@@ -77,6 +78,50 @@ def test_any_day_stays_in_bounds_and_ends_after_24_steps(seed):
         assert (
             -1e-9 <= info["battery"] <= 1 + 1e-9 and info["car"] <= 1 + 1e-9 and info["heat_pump_kw"] <= 2.5
         )
+
+
+def test_charging_and_washing_pay_at_the_default_penalties():
+    def day(wash, car):
+        env = home(price=0.2)
+        return sum(step(env, wash=wash and hour == 12, car=car)["reward"] for hour in range(24))
+
+    assert day(wash=True, car=1) > max(day(wash=False, car=1), day(wash=True, car=-1))
+
+
+def test_letting_the_house_cool_before_midnight_does_not_pay():
+    def day(last):
+        env = home(price=0.2, outdoor=5)
+        return sum(step(env, heat=0.6 if hour < 23 else last)["reward"] for hour in range(24))  # holds 20 °C
+
+    assert day(last=0.6) > max(day(last=0.3), day(last=0))
+
+
+@given(st.integers(0, 1000))
+def test_no_action_changes_the_baseline_and_the_limits_are_what_the_devices_take(seed):
+    days, random = synthetic(seed, 0), np.random.default_rng(seed)
+    busy, idle = Home(days), Home(days)
+    limits = busy.reset(seed=seed)[1]["action_limits"]
+    idle.reset(seed=seed)
+    for wanted in random.uniform(-1, 1, (24, 3)):
+        hour, (_, car, battery) = step(busy, 1, *wanted), wanted.clip(*limits)
+        assert hour["reward_baseline"] == step(idle)["reward_baseline"]
+        assert (hour["car_kw"], hour["battery_kw"]) == pytest.approx((3 * (car + 1), 2.4 * battery), abs=1e-9)
+        limits = hour["action_limits"]
+
+
+def test_the_baseline_is_the_bill_of_a_home_that_just_meets_its_needs():
+    env = home(price=0.2, solar=1, load=0.5, outdoor=5)
+    day = [step(env, heat=0.6, car=-0.5) for _ in range(24)]  # 1.5 kW each: 20 °C, and a full car at eight
+    assert [hour["reward_baseline"] for hour in day] == pytest.approx([-hour["cost"] for hour in day])
+
+
+def test_a_home_with_few_days_keeps_all_its_held_out_days():
+    (every, held_out), (few, same) = (HomeOptions(days=days).split(0, 1) for days in (None, 3))
+    chosen = {day.tobytes() for day in few.values}
+    assert len(chosen) == 3 and chosen < {day.tobytes() for day in every.values}
+    assert np.array_equal(held_out.values, same.values)
+    with pytest.raises(InputError, match=r"env\.options\.days: is 293, but home 1 has only 292"):
+        HomeOptions(days=293).split(0, 1)
 
 
 def test_homes_differ_in_everything_and_no_held_out_day_is_trained_on():

@@ -24,7 +24,7 @@ EXPECTED = np.reshape([[at / 400, 1.5, 0.25, at % 24 - 4] for at in range(120)],
 )
 def test_a_profile_reads_alike_however_it_was_saved(tmp_path, content):
     (tmp_path / "home3.csv").write_bytes(content)
-    days = HomeOptions(profile=str(tmp_path / "home{node}.csv")).days(seed=0, node=3)
+    days = HomeOptions(profile=str(tmp_path / "home{node}.csv")).all_days(seed=0, node=3)
     assert np.array_equal(days.values, EXPECTED) and days.source == "home3.csv"
 
 

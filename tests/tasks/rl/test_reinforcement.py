@@ -106,6 +106,27 @@ def test_a_task_goes_on_from_the_middle_of_an_episode_with_the_same_bits(name):
     assert torch.equal(weights(unbroken), weights(resumed))
 
 
+def test_the_agent_remembers_what_it_controls_unless_its_checkpoint_is_older_than_that():
+    def remembered(task):
+        task.train()
+        return task.state_dict()["replay"]
+
+    new, old = build(agent=SMALL | {"buffer": 100}), build(agent=SMALL | {"buffer": 100})
+    state = old.state_dict()
+    del state["subtracts_baseline"], state["replay"]["limits"], state["replay"]["next_limits"]
+    old.load_state_dict(state)
+    ours, whole = remembered(new), remembered(old)
+    assert (
+        np.array_equal(ours["levels"], whole["levels"]) and ours["reward"].sum() > whole["reward"].sum() + 1
+    )
+    assert (ours["levels"] == ours["limits"][:, 1]).any() and (ours["levels"] <= ours["limits"][:, 1]).all()
+    assert not old.state_dict()["subtracts_baseline"]
+
+
+def test_no_held_out_day_is_scored_twice():
+    assert build(episodes=100).evaluate() == build(episodes=73).evaluate()
+
+
 def test_an_evaluation_ends_and_leaves_the_random_state_alone(own):
     task = build({"name": f"{own}:Guess", "options": {"ends": False}}, episodes=1)
     np.random.seed(1)
@@ -168,6 +189,7 @@ def test_preparing_and_plotting_import_no_torch():
 def test_sparse_homes_run_resume_with_the_same_bits_and_are_drawn(cli, tmp_path):
     def run(*more):
         settings = ["sharing.method=masked", "sharing.every=2", "checkpoint.every=5", "graph.spec=ring"]
+        settings += ["agent.hidden=[64, 64]", "eval.episodes=4"]
         cli(
             "run",
             READY / "homes.toml",
