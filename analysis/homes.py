@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from analysis import accuracy
 from analysis.harness import ROOT, SEEDS, W1, Kept, print_row, run
 from decentralized.runner.experiment import Experiment
 from decentralized.tasks.rl.environments import maker
@@ -27,12 +28,6 @@ HOME_METHODS: dict[str, dict[str, Any]] = {
     "alone at half the rates": NONE | {"agent.lr": 0.01, "agent.actor_lr": 0.006},
     "full": FULL,
     "masked": MASKED,
-}
-W1_METHODS: dict[str, dict[str, Any]] = {
-    "full": FULL,
-    "full at twice the rate": FULL | {"train.lr": 0.1},  # its answer to the boost
-    "masked": MASKED,
-    "masked with own masks": MASKED | {"sharing.masks": "own"},
 }
 
 Result = dict[str, Any]
@@ -127,12 +122,19 @@ def gym(bench: Bench) -> None:
 
 
 def w1(bench: Bench) -> None:
-    iid = {"data.partition": "iid"}
-    runs = {name: bench.trained(W1, name, settings | iid) for name, settings in W1_METHODS.items()}
+    """The dense runs are those of accuracy.json. Twice the rate is their answer to the boost."""
+    known = accuracy.Results(only=[], fresh=False)
+    rows: dict[str, Any] = {
+        name: [known.get(accuracy.Trial("IID", "full", lr, seed=seed)) for seed in bench.seeds]
+        for name, lr in (("full", 1), ("full at twice the rate", 2))
+    }
+    sparse, nodes = bench.trained(W1, "masked", MASKED | {"data.partition": "iid"}), Experiment.read(W1).nodes
+    rows["masked"] = [result | {"bytes": result["bytes_sent"] / nodes} for result in sparse]
     bench.header("Accuracy on W1, IID", "Bytes")
-    for name, results in runs.items():
+    for name, results in rows.items():
         if results:
-            print_row([name, *each(results, "accuracy", ".1%"), share_of_bytes(results, runs["full"])])
+            share = mean(results, "bytes") / mean(rows["full"], "bytes")
+            print_row([name, *each(results, "accuracy", ".1%"), f"{share:.1%}"])
 
 
 def mean(results: Sequence[Result], key: str) -> float:

@@ -81,5 +81,5 @@ class Timid(Metropolis):
 @pytest.mark.parametrize("rule", [Lazy, Timid])
 def test_masked_refuses_a_rule_that_it_would_ignore(rule):
     model = torch.nn.Linear(8, 8)
-    with pytest.raises(InputError, match="a mean of its own"):
+    with pytest.raises(InputError, match="its own averaging"):
         decentralized.join(model, sharing="masked", mixing={"rule": rule})

@@ -197,7 +197,7 @@ def test_agreement_is_the_cosine_between_neighbours_updates():
     [
         ({"sharing": "topk", "mixing": "median"}, "drop as an outlier"),
         ({"sharing": "jwins", "mixing": "loss"}, "whole model"),
-        ({"sharing": "masked", "mixing": "clipped"}, "mean of its own"),
+        ({"sharing": "masked", "mixing": "clipped"}, "its own averaging"),
         ({"sharing": "full", "mixing": "clipped", "correction": "tracking"}, "second vector"),
         ({"mixing": "clipped", "network": {"mode": "async"}}, "pass the rule by"),
         ({"mixing": "trimmed", "correction": {"leak": 0}}, "leak above 0"),
