@@ -59,7 +59,7 @@ class Predictor:
     def predict(self, rows: Any) -> np.ndarray:
         """Each row's class, or its quantity. Classes are whole numbers if all of them are, and else text."""
         if self.classes is None:
-            outputs = self._outputs(rows).numpy()
+            outputs = self.encoding.in_own_units(self._outputs(rows).numpy())
             return outputs.reshape(len(outputs)) if self.encoding.outputs == 1 else outputs
         are_whole = all(
             name.removeprefix("-").isdecimal() and str(int(name)) == name for name in self.classes

@@ -76,7 +76,7 @@ class TrainSettings(TaskSettings):
     """Any class of `torch.optim`, or `file.py:function`. It gets every key of `[train]` that is not listed
     here, such as `momentum = 0.9`."""
     lr: float | None = Field(default=None, ge=0)
-    """The learning rate; by default 0.1 for `sgd`, or 0.01 with the loss `mse`, and else torch's."""
+    """The learning rate; by default 0.1 for `sgd`, or 0.01 with `mse` or `l1`, and else torch's."""
     options: dict[str, Any] | None = None
     """More arguments of the optimizer."""
     batch_size: PositiveInt = 32
@@ -118,7 +118,7 @@ class TrainSettings(TaskSettings):
             if key.lower() in own or key.lower() in (self.model_extra or {}):
                 raise InputError(f"train.options.{key}: give it once, as train.{key}")
         if self.lr is None and self.optimizer == "sgd":  # torch's own default, 0.001, hardly learns
-            object.__setattr__(self, "lr", 0.01 if self.loss == "mse" else 0.1)  # whose gradient has no bound
+            object.__setattr__(self, "lr", 0.01 if self.loss in ("mse", "l1") else 0.1)  # these overshoot
         return self
 
     def optimizer_arguments(self) -> dict[str, Any]:

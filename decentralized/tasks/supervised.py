@@ -27,6 +27,7 @@ from decentralized.tasks.training import SampleTask, build_optimizer, drop_gradi
 from decentralized.tasks.workload import Recipe
 
 TEST_BATCH_VALUES = 100_000  # 127 MNIST images: a node keeps whatever memory its activations once took
+_UNSCALED = {"target_mean": 0.0, "target_scale": 1.0}
 
 
 class Supervised(SampleTask):
@@ -59,10 +60,15 @@ class Supervised(SampleTask):
     ) -> Any:
         inputs, targets = self.batch(samples, rows)
         if self._needs_closure:
-            return optimizer.step(partial(self._backward, model, inputs, targets))  # type: ignore[arg-type]
-        loss = self._backward(model, inputs, targets)
-        optimizer.step()  # with no closure, so that hooks before the step see the gradients
-        return loss
+            loss: Any = optimizer.step(partial(self._backward, model, inputs, targets))  # type: ignore[arg-type]
+        else:
+            loss = self._backward(model, inputs, targets)
+            optimizer.step()  # with no closure, so that hooks before the step see the gradients
+        if (scale := self.data.encoding.target_scale) == 1:
+            return loss
+        return loss * scale ** (
+            2 if self.recipe.tables.train.loss == "mse" else 1
+        )  # in the targets' own units
 
     def score(self, model: nn.Module, samples: Samples) -> dict[str, float]:
         if not len(samples):
@@ -70,8 +76,18 @@ class Supervised(SampleTask):
         size = min(max(TEST_BATCH_VALUES // math.prod(self.data.encoding.shape), 8), 1024)
         rows = (samples.rows[start : start + size] for start in range(0, len(samples), size))
         batches = (self.batch(samples, some) for some in rows)
+        own = self.data.encoding.in_own_units
         with observing(model, self._device):
-            return self._scores((model(inputs), targets) for inputs, targets in batches)
+            return self._scores((own(model(inputs)), own(targets)) for inputs, targets in batches)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | self.data.encoding.model_dump(include=set(_UNSCALED))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The outputs keep their meaning: where a checkpoint names no scale, they are the quantities."""
+        super().load_state_dict(state)
+        scaling = {key: float(state.get(key, unscaled)) for key, unscaled in _UNSCALED.items()}
+        self.data = self.data._replace(encoding=self.data.encoding.model_copy(update=scaling))
 
     @contextmanager
     def resting(self) -> Iterator[None]:
@@ -94,7 +110,7 @@ class Supervised(SampleTask):
 
     def batch(self, samples: Samples, rows: np.ndarray) -> tuple[Tensor, Tensor]:
         inputs = torch.from_numpy(self.data.encoding.inputs(samples.x.take(rows, axis=0)))
-        targets = torch.from_numpy(samples.y.take(rows, axis=0))
+        targets = torch.from_numpy(self.data.encoding.targets(samples.y.take(rows, axis=0)))
         target_dtype = torch.int64 if self.data.encoding.classes else self._dtype
         return inputs.to(self._device, self._input_dtype), targets.to(self._device, target_dtype)
 

@@ -42,7 +42,7 @@ class SupervisedTables(SampleTables):
     def read(self, node: int, nodes: int, seed: int, private: bool) -> RawData:
         data = self.data
         fixed = _read_encoding(Path(data.encoding)) if data.encoding else None
-        train, test = sources.load(data, node=node, nodes=nodes, seed=seed, encoding=fixed)
+        train, test = self._load(data, fixed, node, nodes, seed)
         classes = fixed.classes if fixed else data.classes
         if private and not classes and self.has_classes and data.name in _PUBLIC_CLASSES:
             classes = [str(label) for label in range(_PUBLIC_CLASSES[data.name])]
@@ -66,6 +66,7 @@ class SupervisedTables(SampleTables):
             has_classes,
             standardize=data.scale == "standard" or (data.scale == "auto" and data.name == "csv"),
             pixels=data.scale == "auto" and train.x.dtype == np.uint8,
+            target=None if self.has_classes else train.label,
             labels_are_meant=bool(classes),
             classes=classes,
             categories={fold(name): known for name, known in (data.categories or {}).items()},
@@ -80,7 +81,7 @@ class SupervisedTables(SampleTables):
                 f"{self.data.path}: is a table, and the model was trained on arrays of shape "
                 f"{encoding.shape}. Give an NPZ file or a folder of images."
             )
-        train, test = sources.load(self.data, node=0, nodes=1, seed=0, encoding=encoding)
+        train, test = self._load(self.data, encoding)
         samples = test if len(test) else train
         sources.require_same_range(samples, encoding)
         for remark in say_unknown(encoding, samples):
@@ -92,9 +93,20 @@ class SupervisedTables(SampleTables):
         keys = self.data.model_dump(include=shared, exclude_none=True)
         source = DataSettings.parse({**keys, "path": path, "test_fraction": 0}, "data")
         try:
-            return sources.load(source, node=0, nodes=1, seed=seed)[0]
+            return self._load(source, seed=seed)[0]
         except InputError as error:
             raise InputError(f"replay.path: {str(error).removeprefix('data.path: ')}") from None
+
+    def _load(
+        self,
+        data: DataSettings,
+        encoding: Encoding | None = None,
+        node: int = 0,
+        nodes: int = 1,
+        seed: int = 0,
+    ) -> tuple[Samples, Samples]:
+        quantities = not (encoding.classes if encoding else self.has_classes)
+        return sources.load(data, node=node, nodes=nodes, seed=seed, encoding=encoding, quantities=quantities)
 
 
 def _read_encoding(path: Path) -> Encoding:

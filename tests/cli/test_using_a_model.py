@@ -117,7 +117,7 @@ def test_the_store_keeps_a_description_unless_the_models_differ_in_it(command, c
 def test_a_model_file_makes_no_code_run_and_may_predict_quantities(command):
     Path("own.py").write_text(OWN)
     for name in ("train.csv", "test.csv"):
-        pd.read_csv(name).assign(Kind=lambda rows: 2.5 * (rows["Colour"] == "red")).to_csv(name, index=False)
+        pd.read_csv(name).assign(Kind=lambda rows: 25e4 * (rows["Colour"] == "red")).to_csv(name, index=False)
     keys = {"model.name": f"{Path.cwd()}/own.py:model", "train.loss": "mse", "train.lr": 0.2}
     summary = train(Path.cwd(), "own", **keys)
     assert command("evaluate own --data test.csv --json")["loss"] == pytest.approx(
@@ -130,7 +130,7 @@ def test_a_model_file_makes_no_code_run_and_may_predict_quantities(command):
     assert "loss" in command("evaluate model.pt --data test.csv --set model.name=own.py:model")
     for model in ("own.py:model", torch.nn.Linear(5, 1)):
         predicted = load_model("model.pt", model).predict({"colour": ["red", "grey"], "grams": [2e3, 8e3]})
-        np.testing.assert_allclose(predicted, [2.5, 0], atol=0.05)
+        np.testing.assert_allclose(predicted, [25e4, 0], atol=5e3)
 
 
 def test_a_run_of_the_first_version_exports_a_model_that_predicts(command):

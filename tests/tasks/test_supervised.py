@@ -149,3 +149,45 @@ def test_mse_does_not_diverge_on_correlated_columns_at_the_default_rate(workload
     task = workload({"path": "shells.data"}, train={"loss": "mse", "local_steps": 100}).task(0, None)
     task.train()
     assert task.evaluate()["loss"] < 1
+
+
+def houses(path, count, seed, richer=0):
+    area = np.random.default_rng(seed).uniform(40, 200, count)
+    prices = (150_000 + richer + 3000 * area).round()
+    rows = (f'{a:.1f},"${price:,.0f}"\n' for a, price in zip(area, prices, strict=True))
+    path.write_text("area,price\n" + "".join(rows))
+    return prices
+
+
+@pytest.mark.parametrize(("loss", "power"), [("mse", 2), ("l1", 1)])
+def test_prices_train_at_the_default_rate_and_are_scored_in_their_own_units(workload, tmp_path, loss, power):
+    prices = houses(tmp_path / "houses.csv", 200, 0)
+    task = workload({"path": "houses.csv"}, train={"loss": loss, "local_steps": 100}).task(0, None)
+    assert task.evaluate()["loss"] ** (1 / power) == pytest.approx(prices.std(), rel=0.4)
+    errors = [task.train()["train_loss"] ** (1 / power) for _ in range(2)]
+    assert 100 < errors[1] < errors[0] < prices.std()
+    assert task.evaluate()["loss"] ** (1 / power) < 0.3 * prices.std()
+
+
+def test_sites_scale_a_quantity_as_the_pooled_rows_would_or_by_its_declared_range(workload, tmp_path):
+    prices = np.concatenate([houses(tmp_path / f"site{n}.csv", 20 + 30 * n, n, n * 1e5) for n in range(2)])
+    data = {"path": "site{node}.csv", "test_fraction": 0}
+    for keys, private, expected in [
+        ({}, False, (prices.mean(), prices.std())),
+        ({"scale": "none"}, False, (0, 1)),
+        ({}, True, (0, 1)),
+        ({"ranges": {"Price": [0, 1e6]}}, True, (5e5, 5e5)),
+    ]:
+        prepared = workload(data | keys, train={"loss": "mse"}, nodes=2, private=private)
+        encoding = prepared.example.encoding
+        assert (encoding.target_mean, encoding.target_scale) == pytest.approx(expected)
+        assert not (private and "target" in prepared.sites[0].summary.told())
+
+
+def test_a_checkpoint_that_names_no_scale_goes_on_with_unscaled_quantities(workload, tmp_path):
+    prices = houses(tmp_path / "houses.csv", 50, 0)
+    task = workload({"path": "houses.csv"}, train={"loss": "mse"}).task(0, None)
+    for state, scale in [({"step": 3}, 1), (task.state_dict(), task.describe()["target_scale"])]:
+        task.load_state_dict(state)
+        assert task.description()["target_scale"] == scale
+        assert (task.batch(task.data.train, np.arange(1))[1].item() == prices[0]) == (scale == 1)

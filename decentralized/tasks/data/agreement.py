@@ -32,6 +32,8 @@ class Agreement:
     has_classes: bool
     standardize: bool = False
     pixels: bool = False
+    target: str | None = None
+    """The column of the quantity to predict, if it is scaled as the inputs are."""
     labels_are_meant: bool = False
     """The user has listed them, so that none is a slip for another."""
 
@@ -44,14 +46,15 @@ class Agreement:
     def summary(self, train: Samples, test: Samples) -> DataSummary:
         """All that a site tells the others about its data."""
         for key, names in (("categories", self.categories), ("ranges", self.ranges)):
-            for name in sorted(names.keys() - set(train.columns)):
+            for name in sorted(names.keys() - {*train.columns, self.target if key == "ranges" else None}):
                 hint = suggest(name, train.columns) if train.columns else "It is no table."
                 raise InputError(f"data.{key}: {train.origin} has no input column {name!r}. {hint:.300}")
         layout = DataSummary.of_layout(train, classes=self.has_classes, declared=self._digest())
         if self.private:
             self._require_declared(train)
             return layout
-        return layout.with_rows(train, test, moments=self.standardize and not self.fixed)
+        measure = self.standardize and not self.fixed
+        return layout.with_rows(train, test, moments=measure, target=measure and self.target is not None)
 
     def encoding(self, summaries: Mapping[str, DataSummary]) -> Encoding:
         """Merge `summaries`, which are named for messages. The first one sets the order of the columns."""
@@ -80,6 +83,7 @@ class Agreement:
             flagged=[name for name in numeric if any(name in one.missing for one in every)],
             left_out=left_out,
             **self._scaling(every, columns, numeric),
+            **self._target_scaling(every),
         )
 
     def apply(self, encoding: Encoding, train: Samples, test: Samples) -> tuple[Samples, Samples]:
@@ -105,7 +109,8 @@ class Agreement:
         """What the user should know about the way in which `parts` are read."""
         if encoding.left_out and not self.fixed:
             yield _say_left_out(encoding.left_out)
-        raw = [name for name in encoding.columns if name not in {*encoding.categories, *self.ranges}]
+        scalable = [*encoding.columns, *filter(None, [self.target])]
+        raw = [name for name in scalable if name not in {*encoding.categories, *self.ranges}]
         if self.private and self.standardize and raw and not self.fixed:
             yield f"{_WHY}, so these columns are not scaled: {_some(raw)}. Give their data.ranges."
         for samples in parts:
@@ -140,12 +145,24 @@ class Agreement:
         if not (measured or self.ranges):
             return {"scale": PIXEL_SCALE} if self.pixels else {}
         ones = np.ones(len(columns))
-        mean, scale = _pooled_moments(measured, columns) if measured else (0 * ones, ones)
+        mean, scale = (
+            _pooled_moments([one.moments(columns) for one in measured]) if measured else (0 * ones, ones)
+        )
         for at, name in enumerate(columns):
             if name in self.ranges or name not in numeric:
                 low, high = self.ranges.get(name, (-1, 1))
                 mean[at], scale[at] = (low + high) / 2, (high - low) / 2
         return {"mean": mean.tolist(), "scale": scale.tolist()}
+
+    def _target_scaling(self, summaries: list[DataSummary]) -> dict[str, Any]:
+        if self.target in self.ranges:
+            low, high = self.ranges[self.target]
+            return {"target_mean": (low + high) / 2, "target_scale": (high - low) / 2}
+        moments = [np.c_[[*one.target, one.count]] for one in summaries if one.target]
+        if self.private or not moments:
+            return {}
+        mean, deviation = _pooled_moments(moments)
+        return {"target_mean": mean.item(), "target_scale": deviation.item()}
 
 
 def require_alike(summaries: Mapping[str, DataSummary]) -> None:
@@ -187,9 +204,9 @@ def _left_out(summaries: list[DataSummary]) -> dict[str, Unfit]:
     return {name: reason for name, reason in found.items() if reason != "text" or not is_outvoted(name)}
 
 
-def _pooled_moments(summaries: list[DataSummary], columns: list[str]) -> tuple[np.ndarray, np.ndarray]:
+def _pooled_moments(moments: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """The mean and the deviation that the pooled rows would have, by the law of total variance."""
-    means, within, counts = np.swapaxes([one.moments(columns) for one in summaries], 0, 1).copy()
+    means, within, counts = np.swapaxes(moments, 0, 1).copy()
     counts[:, counts.sum(axis=0) == 0] = 1  # a column with no value anywhere
     mean = np.average(means, axis=0, weights=counts)
     deviation = np.sqrt(np.average(within + (means - mean) ** 2, axis=0, weights=counts))

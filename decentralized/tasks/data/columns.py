@@ -24,8 +24,13 @@ _NO_NUMBER = {"none", ".", "..", "--", "–", "—"}  # missing among numbers, a
 _UNIT = re.compile(r"\s*([$€£¥₹%])\s*")
 _MEASURE = re.compile(r"[<>~(≤≥]?=?\s*[+-]?[\d.,]+\s*\D{0,8}")  # 5 kg, <0.05
 _ID = re.compile(r"(?i:(?:.*[\W_])?(?:id|uuid|guid)|id[\W_].*)|.*[a-z]I[Dd]")
+_THING = r"(?:row|serial|sample|record|case|obs|observation|patient|subject|participant|customer|user)"
 _COUNTER = re.compile(
-    r"(?:.*[\W_])?(?:index|idx|row|no|nr|key|code(?: number)?)\.?|(?:row|serial|sample).?num\w*"
+    rf"(?:.*[\W_])?(?:idx|row|no|nr|key|code(?: number)?)\.?|index|{_THING}.?(?:id|index|no|num\w*|names?)?"
+)
+_BY_R = re.compile(r"X(?:\.\d+)?|V1|\.\.\.1")  # the names that R gives a column of row names
+_TIME = re.compile(
+    r"(?:.*[\W_])?(?:t|time\w*|(?:year|month|week|day|hour|minute|second|step|age)s?)(?:[\W_].*)?"
 )
 
 
@@ -128,7 +133,7 @@ class Column:
 
 
 def unfit(title: str, values: np.ndarray, categories: Collection[str] | None, *, leads: bool) -> Unfit | None:
-    """Why a model should not learn from a column. It `leads` if it is the first of a file with no header."""
+    """Why a model should not learn from a column. It `leads` if it is the file's first."""
     if _ID.fullmatch(title):
         return "id"
     values = values[~np.isnan(values)]
@@ -136,9 +141,15 @@ def unfit(title: str, values: np.ndarray, categories: Collection[str] | None, *,
         return "text" if len(categories) > min(max(FEW, len(values) / 2), MAX_CATEGORIES) else None
     if len(values) < FEW or (values % 1).any() or (distinct := len(np.unique(values))) < 0.9 * len(values):
         return None
+    if _COUNTER.fullmatch(fold(title)):
+        return "row number"
+    if _TIME.fullmatch(fold(title)) or 1800 <= values.min() <= values.max() <= 2100:  # such as years
+        return None
+    steps = np.diff(values)
     counts_rows = distinct == len(values) and values.min() in (0, 1) and values.max() <= 1.1 * len(values)
-    ascends = leads and len(values) >= 2 * FEW and np.mean(np.diff(values) >= 0) > 0.85
-    return "row number" if counts_rows or ascends or _COUNTER.fullmatch(fold(title)) else None
+    is_nameless = not title or _BY_R.fullmatch(title)
+    ascends = len(values) >= 2 * FEW and (np.mean(steps >= 0) > 0.85 if is_nameless else np.all(steps == 1))
+    return "row number" if counts_rows or (leads and ascends) else None
 
 
 def _numbers(cells: Collection[str], mark: str | None) -> dict[str, float]:

@@ -16,7 +16,7 @@ from decentralized.tasks.data.numbers import is_number
 from decentralized.textfile import line_error
 
 SAMPLE_ROWS = 60
-MARK = re.compile(r'\s*"?(?:#(?![,;\t|"]|$|N/A|[A-Z/0]+[!?])|//|%)[#/%]*(\s)?')
+MARK = re.compile(r'\s*"?(?:#(?![,;\t|"]|$|N/[AD]|NV\b|[¡¿]?[A-Z/0]+[!?])|//|%)[#/%]*(\s)?')
 """How a comment starts. A spreadsheet's error, such as #N/A, is none."""
 
 _SEPARATORS = "\t;|, "  # of two that fit equally well, the earlier is taken

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 import numpy as np
 from pydantic import Field, PositiveFloat, model_validator
@@ -14,6 +14,7 @@ from decentralized.tasks.data.samples import Samples, Unfit, label_names
 from decentralized.tasks.data.spelling import positions
 
 Size = Annotated[int, Field(gt=0, le=1 << 24)]
+Array = TypeVar("Array", bound=Any)
 PIXEL_SCALE = [255.0]
 
 
@@ -48,6 +49,9 @@ class Encoding(Settings):
     """The columns of numbers that have a flag to say that the value is missing."""
     left_out: dict[str, Unfit] = Field({})
     """The columns that were found to be no inputs."""
+    target_mean: float = 0.0
+    target_scale: PositiveFloat = 1.0
+    """A quantity is `target_mean` + `target_scale` × the model's output."""
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -133,6 +137,16 @@ class Encoding(Settings):
             return scaled
         numeric, flagged, column, code = self._layout
         return np.hstack([scaled[:, numeric], np.isnan(x[:, flagged]), x[:, column] == code])
+
+    def targets(self, y: np.ndarray) -> np.ndarray:
+        """What the model should put out for some labels of `apply`."""
+        return y if self.classes else (y - self.target_mean) / self.target_scale
+
+    def in_own_units(self, outputs: Array) -> Array:
+        """Undoes `targets`. A model of your own may return anything, if its targets are not scaled."""
+        if (self.target_mean, self.target_scale) == (0, 1):
+            return outputs
+        return outputs * self.target_scale + self.target_mean
 
     @cached_property
     def _moments(self) -> list[np.ndarray]:

@@ -38,8 +38,8 @@ _TEXT = (
     ".tes",
     ".tst",
 )
-# calamine reads more formats, but only openpyxl tells an error cell from an empty one.
-_EXCEL = {".xlsx": "openpyxl", ".xlsm": "openpyxl", ".xls": "calamine", ".ods": "calamine"}
+# Not calamine, which reads them all but takes an error cell for an empty one.
+_EXCEL = {".xlsx": "openpyxl", ".xlsm": "openpyxl", ".xls": "xlrd", ".ods": "odf"}
 _PARQUET = (".parquet", ".pq")
 _UNPACKERS: dict[str, Callable[[Path], Any]] = {
     ".gz": gzip.open,

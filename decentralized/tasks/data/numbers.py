@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 
 MISSING = {"", "?", "-", "na", "n/a", "<na>", "nan", "null"}
-ERROR = re.compile(r"#N/A|#[A-Z/0]+[!?]|Err:\d{3}")
-"""What a spreadsheet shows for a formula that failed."""
+ERROR = re.compile(r"#N/[AD]|#NV|#{4,}|#[¡¿]?[A-Z/0]+[!?]|Err:\d{3}")
+"""What a spreadsheet shows for a formula that failed, or for a number in too narrow a column."""
 
 _PLAIN = str.maketrans({"−": "-", "\xa0": " ", "\u202f": " ", "\u2009": " ", "’": "'"})
 _PLAIN |= {ord(sign) + 0xFEE0: sign for sign in "0123456789+-.,"}  # their full-width forms

@@ -25,11 +25,17 @@ def is_per_node(settings: DataSettings) -> bool:
 
 
 def load(
-    settings: DataSettings, *, node: int, nodes: int, seed: int, encoding: Encoding | None = None
+    settings: DataSettings,
+    *,
+    node: int,
+    nodes: int,
+    seed: int,
+    encoding: Encoding | None = None,
+    quantities: bool = False,
 ) -> tuple[Samples, Samples]:
     """The test samples are those of `data.test`, or else the data set's own, or else held out.
 
-    A table is read as `encoding` has it, if that is known already.
+    A table is read as `encoding` has it, if that is known already. With `quantities`, its labels are numbers.
     """
     settings = settings.for_node(node)
 
@@ -42,9 +48,8 @@ def load(
             if not (file := Path(path).expanduser()).exists():
                 raise InputError(f"{key}: no such file or folder: {file}")
             if settings.name == "csv":
-                return Dataset(
-                    read_table(file, settings, encoding if encoding and encoding.columns else None, text)
-                )
+                known = encoding if encoding and encoding.columns else None
+                return Dataset(read_table(file, settings, known, text, quantities=quantities))
             return _read_arrays(settings, file)
         except OSError as error:
             raise InputError(f"{key}: cannot read {error.filename or path}: {error.strerror}") from None

@@ -45,6 +45,8 @@ class DataSummary(BaseModel):
     categories: dict[str, list[str]] = {}
     missing: dict[str, Count] = {}
     """How many of the training rows have no value, for each column where some have none."""
+    target: list[Annotated[float, Field(ge=-1e39, le=1e78)]] = []
+    """The mean and the variance of a quantity that is to be scaled."""
 
     @classmethod
     def of_layout(cls, train: Samples, *, classes: bool, declared: str) -> "DataSummary":
@@ -60,7 +62,7 @@ class DataSummary(BaseModel):
             unfit={name: reason for name, reason in train.unfit.items() if reason == "id"},
         )
 
-    def with_rows(self, train: Samples, test: Samples, *, moments: bool) -> Self:
+    def with_rows(self, train: Samples, test: Samples, *, moments: bool, target: bool) -> Self:
         """With all that is learnt from the rows."""
         learnt: dict[str, Any] = {
             "count": len(train),
@@ -78,6 +80,9 @@ class DataSummary(BaseModel):
             }
             learnt["labels"] = sorted(trained | tested)
             learnt |= {"only_train": sorted(trained - tested), "only_test": sorted(tested - trained)}
+        if target and len(train):
+            quantities = train.y[train.rows].astype(float)
+            learnt["target"] = [float(quantities.mean()), float(quantities.var())]
         mean, variance = _moments(train) if moments and len(train) else (np.zeros(0), np.zeros(0))
         for at, name in enumerate(train.columns):
             if name in train.unfit or name in train.categories:
@@ -93,7 +98,7 @@ class DataSummary(BaseModel):
 
     def told(self) -> dict[str, Any]:
         """A resumed node must tell what it told before, so fields that came later are absent while empty."""
-        later = ("declared", "unfit", "categories", "missing")
+        later = ("declared", "unfit", "categories", "missing", "target")
         return self.model_dump(exclude={key for key in later if not getattr(self, key)})
 
     @classmethod
@@ -128,6 +133,8 @@ class DataSummary(BaseModel):
     def _consistent(self) -> Self:
         if len(self.mean) != len(self.variance) or len(self.mean) not in (0, self.shape[0]):
             raise ValueError("the moments do not fit the shape")
+        if self.target and (len(self.target) != 2 or self.target[1] < 0 or not self.count):
+            raise ValueError("the target's moments are not those of any rows")
         if self.columns and [len(set(self.columns)), len(self.columns)] != self.shape * 2:
             raise ValueError("the columns do not fit the shape")
         if {*self.unfit, *self.categories, *self.missing} - set(self.columns):

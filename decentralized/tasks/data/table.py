@@ -30,7 +30,12 @@ _UNNAMED = re.compile(r"|#|unnamed: \d+(?:\.\d+)?")  # a row index or a margin
 
 
 def read_table(
-    path: Path, settings: DataSettings, encoding: Encoding | None = None, text: Collection[str] = ()
+    path: Path,
+    settings: DataSettings,
+    encoding: Encoding | None = None,
+    text: Collection[str] = (),
+    *,
+    quantities: bool = False,
 ) -> Samples:
     """With an `encoding`, just its columns are read, and as it has them. Columns in `text` are categories."""
     table = _Table(path, settings, encoding, read_grid(path, settings.sheet))
@@ -55,7 +60,12 @@ def read_table(
     if settings.header is None and not table.sheet.header and not encoding and _starts_with_a_name(cells):
         raise line_error(path, lines[0], "may be a header or a sample. Set data.header to true or false.")
     declared = (encoding.classes if encoding else settings.classes) or ()
-    y = read_labels(cells, lines, label.name, table.mark, path, declared)
+    if (
+        quantities and label.is_present.all() and not label.is_word.any()
+    ):  # as inputs are, so with any currency
+        y = label.numbers()
+    else:
+        y = read_labels(cells, lines, label.name, table.mark, path, declared)
     return table.samples(dict(zip(chosen, inputs, strict=True)), y, label.name, text)
 
 
@@ -150,13 +160,13 @@ class _Table:
             else:
                 x[:, position] = column.numbers()
             if at not in categorical and at not in numeric:
-                title, leads = header[at] if header else "", not header and at == self._columns[0]
+                title, leads = header[at] if header else "", at == self._columns[0]
                 reason = unfit(title, x[:, position], categories.get(name), leads=leads)
                 if reason and (reason != "row number" or len(inputs) > 1):  # alone, it is the x of a curve
                     reasons[name] = reason
         names = tuple(column.name for column in inputs.values())
-        details = {"categories": categories, "unfit": reasons, "label": label}
-        return Samples(x, y, np.arange(len(y)), str(self._path), names, **details)  # type: ignore[arg-type]
+        rows = np.arange(len(y))
+        return Samples(x, y, rows, str(self._path), names, categories=categories, unfit=reasons, label=label)
 
     def _find(self, name: str, key: str) -> int:
         names = self._names

@@ -12,13 +12,15 @@ from decentralized.tasks.data.columns import Column
 from decentralized.textfile import line_error
 
 _NAMED = re.compile(r"(?:(?:grand |sub-?)?totals?|sum|average|mean) ?:?", re.IGNORECASE)
-_FOOTER = 8  # rows at the end, each with another statistic
+_FOOTER = 12  # rows at the end, each with another statistic
 _COLUMNS = 50  # are evidence enough
+_TRIES = 8  # rows that are examined in each search
 _GROUP = 10_000  # the most rows that a subtotal is looked for after
 
 _Statistic = Callable[..., Any]
 _USUAL: list[_Statistic] = [np.nansum, np.nanmean]  # one row may have some of each
 _RARER: list[_Statistic] = [np.nanmedian, np.nanmin, np.nanmax, np.nanstd, partial(np.nanstd, ddof=1)]
+_RARER.append(lambda values, axis: np.isfinite(values).sum(axis))  # the count
 
 
 def find_totals(inputs: Sequence[Column], label: Column, others: Sequence[Column]) -> list[int]:
@@ -30,6 +32,8 @@ def find_totals(inputs: Sequence[Column], label: Column, others: Sequence[Column
             found.append(0)
         while (row := table.next_subtotal(found[-1] + 1 if found else 0)) is not None:
             found.append(row)
+        if count and not found:
+            found += table.sorted_in()
         for row in range(max(count - _FOOTER, 0), count):
             above = np.delete(np.arange(row), [each for each in found if each < row])
             follows = row - 1 in found and row > 1 and table.stands_out(row)
@@ -55,22 +59,39 @@ class _Table:
 
     def stands_out(self, row: int) -> bool:
         """It has a word of its own, in a column where few rows do."""
-        for column in (column for column in self._worded if column.is_word[row]):
-            words = [word.casefold() for word in column.cells[column.is_word].tolist()]
+        for column in (column for column in self._worded if column.is_present[row]):
+            words = [word.casefold() for word in column.cells[column.is_present].tolist()]
             is_alone = words.count(column.cells[row].casefold()) == 1
             if is_alone and (2 * len(set(words)) <= len(column.cells) + 2 or self.name(row)):
                 return True
         return False
 
     def next_subtotal(self, start: int) -> int | None:
-        """The first row that is the sum of those from `start` up to it."""
+        """The first row that is the sum or the mean of those from `start` up to it."""
         group = self._values[start : start + _GROUP]
-        close = np.isclose(group[1:], np.nancumsum(group, axis=0)[:-1], rtol=1e-3, atol=0) & (group[1:] != 0)
-        rows = start + 1 + np.flatnonzero(2 * close.sum(axis=1) >= max(group.shape[1], 1))
-        return next((int(row) for row in rows[:_FOOTER] if self.sums_up(row, np.arange(start, row))), None)
+        sums, counts = np.nancumsum(group, axis=0)[:-1], np.cumsum(np.isfinite(group), axis=0)[:-1]
+        rows = (start + 1 + _nearest(group[1:], sums, counts)).tolist()
+        return next((row for row in rows if self.sums_up(row, np.arange(start, row), row - start)), None)
 
-    def sums_up(self, row: int, rows: np.ndarray) -> bool:
-        """Most of its numbers are a statistic of `rows`, and too exactly for a sample that happens to fit."""
+    def sorted_in(self) -> list[int]:
+        """The rows that are the sum or the mean of all others, wherever sorting has put them.
+
+        The middle one of evenly spaced samples is their mean too, so a mean needs a word of its own.
+        """
+        values, every = self._values, np.arange(len(self._values))
+        rows = _nearest(values, np.nansum(values, axis=0) - values, np.isfinite(values).sum(axis=0) - 1)
+        return [
+            row
+            for row in rows.tolist()
+            if self.sums_up(row, np.delete(every, row), len(every))
+            and (self.stands_out(row) or (values[row] == np.nanmax(values, axis=0)).any())
+        ]
+
+    def sums_up(self, row: int, rows: np.ndarray, among: int = 1) -> bool:
+        """Most of its numbers are a statistic of `rows`, and too exactly for a sample that happens to fit.
+
+        The more rows it was found `among`, the sooner one does.
+        """
         filled = np.flatnonzero(np.isfinite(self._values[row]))
         if len(rows) < 2 or not filled.size:
             return False
@@ -80,16 +101,27 @@ class _Table:
         chance = np.maximum(np.mean(np.abs(body - own) <= rounding, axis=0), 2 * rounding / (high - low))
         chance = np.where((own < low) | (own > high), np.minimum(chance, len(rows) ** -2.0), chance)
 
-        def fit(statistics: list[_Statistic]) -> float:
+        def luck(statistics: list[_Statistic]) -> float:
+            """How likely a sample is to fit so well. Half of the columns are less evidence than most."""
             fits = np.any([np.abs(f(body, axis=0) - own) <= rounding for f in statistics], axis=0)
-            return np.prod(chance[fits & (chance <= 0.25)]) if 2 * fits.sum() > len(fits) - 1 else 1.0
+            if (share := fits.mean()) < 0.5:
+                return 1.0
+            return np.prod(chance[fits & (chance <= 0.25)]) * (1 if share > 0.5 else 20)
 
-        usual = fit(_USUAL)
-        if usual < 1e-5:
+        if (usual := luck(_USUAL)) < min(1e-5, 1e-3 / among):
             return True
-        if self.name(row):
-            return min(usual, *(fit([statistic]) for statistic in _RARER)) < 0.2
-        return self.stands_out(row) and min(usual, *(fit([statistic]) for statistic in _RARER)) < 0.02
+        best = among * min(usual, *(len(_RARER) * luck([statistic]) for statistic in _RARER))
+        return best < 0.2 if self.name(row) else best < 0.02 and self.stands_out(row)
+
+
+def _nearest(values: np.ndarray, sums: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """In order, the few rows of `values` in which most columns come closest to `sums`, or to the means."""
+    if not values.size:
+        return np.zeros(0, np.int64)
+    off = np.sort(np.fmin(np.abs(sums / values - 1), np.abs(sums / counts / values - 1)))  # NaN comes last
+    half, most = off[:, (off.shape[1] - 1) // 2], off[:, off.shape[1] // 2]
+    rows = np.flatnonzero(half < 0.01)
+    return np.sort(rows[np.argsort(most[rows], kind="stable")[:_TRIES]])
 
 
 def _rounding(cell: str) -> float:

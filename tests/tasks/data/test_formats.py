@@ -1,10 +1,13 @@
 import gzip
+import re
 import zipfile
+from functools import partial
 
 import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
+import xlwt
 
 from decentralized.errors import InputError
 from decentralized.tasks.data import formats, sources
@@ -39,11 +42,16 @@ def workbook(path, **sheets):
         "t.csv.zst",
         "t.zip",
         "t.xlsx",
+        "t.ods",
         "t.parquet",
     ],
 )
 def test_every_format_gives_the_same_samples(tmp_path, name):
-    write = {"t.xlsx": FRAME.to_excel, "t.parquet": FRAME.to_parquet}.get(name, FRAME.to_csv)
+    write = {
+        "t.xlsx": FRAME.to_excel,
+        "t.ods": partial(FRAME.to_excel, engine="odf"),
+        "t.parquet": FRAME.to_parquet,
+    }.get(name, FRAME.to_csv)
     write(tmp_path / name)
     samples = read(tmp_path / name)
     np.testing.assert_equal(samples.x, [[0.1, 1], [np.nan, 0], [0.125, np.nan]])
@@ -68,6 +76,25 @@ def test_a_workbook_may_have_titles_notes_and_other_sheets(tmp_path, caplog):
         read(path, sheet="row")
     with pytest.raises(InputError, match="line 3: column 'a' holds #ERROR!"):
         read(workbook(path, rows=[["a", "label"], [1, "x"], ["#DIV/0!", "y"]]))
+
+
+def test_an_error_in_an_older_or_open_workbook_is_no_missing_value(tmp_path):
+    rows = [["a", "label"], [1, "x"], [777, "y"]]
+    book = xlwt.Workbook()
+    sheet = book.add_sheet("rows")
+    for (row, column), cell in np.ndenumerate(np.array(rows, object)):
+        sheet.row(row).set_cell_error(column, "#DIV/0!") if cell == 777 else sheet.write(row, column, cell)
+    book.save(tmp_path / "t.xls")
+
+    pd.DataFrame(rows).to_excel(tmp_path / "clean.ods", engine="odf", header=False, index=False)
+    # As LibreOffice saves a formula that failed.
+    failed = b'<table:table-cell office:value-type="string" office:string-value=""><text:p>#DIV/0!<'
+    with zipfile.ZipFile(tmp_path / "clean.ods") as clean, zipfile.ZipFile(tmp_path / "t.ods", "w") as out:
+        for name in clean.namelist():
+            out.writestr(name, re.sub(rb"<table:table-cell[^>]*><text:p>777<", failed, clean.read(name)))
+    for name in ("t.xls", "t.ods"):
+        with pytest.raises(InputError, match=r"line 3: column 'a' holds #.*a spreadsheet's error"):
+            read(tmp_path / name)
 
 
 def test_arff_says_which_numbers_are_categories(tmp_path):

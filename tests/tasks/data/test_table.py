@@ -194,7 +194,15 @@ SHUFFLED, SPARSE = RANDOM.permutation(40), RANDOM.choice(10**6, 40, replace=Fals
         ("store_id", SHUFFLED % 3, "id"),
         ("name", [f"Ann {n}th" for n in SPARSE], "text"),
         ("ticket", [n if n % 4 else f"PC {n}" for n in SPARSE], "text"),
+        ("X", np.sort(SPARSE), "row number"),
+        ("...1", np.sort(SPARSE), "row number"),
+        ("PATIENTID", SPARSE, "row number"),
+        ("animal", range(1001, 1041), "row number"),
         ("age", range(20, 60), None),
+        ("time (s)", range(40), None),
+        (None, range(1980, 2020), None),
+        ("area", np.sort(SPARSE), None),
+        ("price_index", SPARSE, None),
         ("lipid", SPARSE, None),
         (None, SPARSE, None),
         ("index", SHUFFLED / 7, None),
@@ -229,8 +237,12 @@ def lines(rows, label=None):
         lines(BODY.sum(0)) + lines(BODY),
         "".join(lines(part) + lines(part.sum(0), "Zwischen") for part in np.split(BODY, 2))
         + lines(BODY.sum(0)),
+        "".join(lines(part) + lines(part.mean(0)) for part in np.split(BODY, 2)),
+        lines(BODY[:9]) + lines(BODY.mean(0), label="Mittel") + lines(BODY[9:]),
+        lines(BODY[:9]) + lines(BODY.sum(0)) + lines(BODY[9:]),
+        lines(BODY) + "30,30,count\n" + lines(np.quantile(BODY, 0.25, 0), label="lower quartile"),
     ],
-    ids=range(10),
+    ids=range(14),
 )
 def test_totals_are_left_out_and_named_whatever_they_are_called(read, text, caplog):
     samples = read("a,b,label\n" + text)
@@ -244,3 +256,22 @@ def test_a_sample_that_happens_to_be_average_stays(read, columns, top):
         rows = np.random.default_rng(seed).integers(0, top, (25, columns))
         text = "".join(",".join(map(str, row)) + f",{n % 2}\n" for n, row in enumerate(rows))
         assert len(read(text, header=False)) == 25
+
+
+@pytest.mark.parametrize("statistic", [np.mean, np.max, np.median])
+def test_a_rare_class_in_the_last_row_is_no_total_for_one_number_that_fits(read, statistic):
+    text = "".join(
+        f"{a:.1f},{b:.0f},{'xy'[int(c)]}\n" for a, b, c in np.vstack([BODY, np.add(BODY, [0.3, 7, 0])])
+    )
+    assert read(f"a,b,label\n{text}41.7,{statistic([BODY[:, 1], BODY[:, 1] + 7]):.0f},rare\n").y[-1] == "rare"
+
+
+def test_the_middle_of_evenly_spaced_samples_is_no_average(read):
+    assert len(read("x,y\n" + "".join(f"{x:.6f},{2 * x + 1:.6f}\n" for x in np.linspace(0, 1, 41)))) == 41
+
+
+@pytest.mark.parametrize("error", ["#NV", "#¡DIV/0!", "#N/D", "######"])
+def test_an_error_in_any_language_is_no_class_and_no_category(read, error):
+    for row in (f"2,red,{error}", f"2,{error},x"):
+        with pytest.raises(InputError, match=r"line 4: .*a spreadsheet's error"):
+            read(f"a,colour,label\n1,red,x\n5,blue,y\n{row}\n")
