@@ -45,6 +45,7 @@ class RunFolder:
         self.experiment = self.path / "experiment.toml"
         self.graph = self.path / "graph.edges"
         self.names = self.path / "names.json"  # of the graph's file, and of its nodes
+        self.heartbeat = self.path / "heartbeat.json"  # of a simulation, whose nodes have none
         self.nodes = self.path / "nodes"
         self.private = self.path / "private"  # in an open network: the site's keys
 

@@ -14,10 +14,10 @@ EVERY = 1.0  # seconds
 class Heartbeat:
     """Rewrites `path` until `stop` removes it. It has a thread, so a long step does not silence it.
 
-    `look` gives the node's round, and whether it is waiting for others.
+    `look` gives the node's round, and whether it is waiting for others. A simulation has nothing to tell.
     """
 
-    def __init__(self, path: Path, look: Callable[[], tuple[int, bool]]) -> None:
+    def __init__(self, path: Path, look: Callable[[], tuple[int, bool]] = lambda: (0, True)) -> None:
         self._path, self._look = path, look
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._beat, daemon=True, name="heartbeat")

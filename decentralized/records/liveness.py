@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from decentralized.errors import InputError
-from decentralized.records.folder import read_versioned
+from decentralized.records.folder import RunFolder, read_versioned
 from decentralized.records.run import NodeHistory, Run, number
 
 SILENT_AFTER = 5.0  # seconds without a heartbeat
 STALLED_AFTER = 10.0  # seconds in one round's own work, at least
+FIRST_EVALUATION = 600.0  # the same, while nothing tells how long an evaluation takes
 
 HEALTHY = ("running", "complete")
 ALIVE = ("running", "stalled", "restarting")
@@ -41,13 +42,20 @@ class Watch:
             missing = [node for node in _list(run.summary.get("missing")) if type(node) is int]
             ended = {node: _ended(history, history.result) for node, history in run.nodes.items()}
             return dict.fromkeys(missing, NodeState("lost")) | ended
-        own = {node: self._state(history) for node, history in run.nodes.items()}
+        own = {node: self._state(history, _first_evaluated(run)) for node, history in run.nodes.items()}
         told = {node: state for node, state in own.items() if state}
         witnesses = [run.nodes[node] for node, state in told.items() if state.state == "running"]
-        unknown = {node: NodeState("running", history.last_round) for node, history in run.nodes.items()}
+        date = number(_read(simulation := RunFolder(run.path).heartbeat).get("date"))
+        is_killed = math.isfinite(date) and self._age(simulation, date) > SILENT_AFTER
+        unknown = {
+            node: NodeState("silent", history.last_round, date)
+            if is_killed
+            else NodeState("running", history.last_round)
+            for node, history in run.nodes.items()
+        }
         return unknown | _lost(witnesses) | told
 
-    def _state(self, history: NodeHistory) -> NodeState | None:
+    def _state(self, history: NodeHistory, first_evaluated: float) -> NodeState | None:
         """None if the folder does not tell: the node is simulated, or has not connected yet."""
         if not (folder := history.folder):
             return None
@@ -60,7 +68,8 @@ class Watch:
         round, busy = _round(beat.get("round")), number(beat.get("busy"))
         if self._age(folder.heartbeat, date) > SILENT_AFTER:
             return NodeState("silent", round, date)
-        if round and busy > max(STALLED_AFTER, 3 * _longest_round(history)):
+        patience = FIRST_EVALUATION if round == first_evaluated else STALLED_AFTER
+        if round and busy > max(patience, 3 * _longest_round(history)):
             return NodeState("stalled", round, date - busy)
         return NodeState("running", round)
 
@@ -109,6 +118,11 @@ def _lost(witnesses: list[NodeHistory]) -> dict[int, NodeState]:
         for node, members in reports.items()
         if all(member["state"] in ("lost", "absent") for member in members)
     }
+
+
+def _first_evaluated(run: Run) -> float:
+    """The round after which an experiment first evaluates. NaN for a script."""
+    return min(number(run.settings.get("eval.every")), number(run.settings.get("rounds")))
 
 
 def _longest_round(history: NodeHistory) -> float:

@@ -61,7 +61,7 @@ def launch(experiment: Experiment, options: Options, started_at: float | None = 
             method = options.start_method or _start_method(experiment)
             engine = Processes(job, method, site, progress, started_at)
         else:
-            engine = SimulatedNodes(job, progress)
+            engine = SimulatedNodes(job, progress, RunFolder(options.out.absolute()))
         tables = experiment.resolved(job.settings)
         before, graph = Records(RunFolder(options.out.absolute()), nodes), schedule.graph
         folder = lock_run(

@@ -54,6 +54,7 @@ def lock_run(
         require_same(folder, tables, graph)
         if check:
             check(folder)
+    folder.heartbeat.unlink(missing_ok=True)
     if graph is not None:
         save_graph(folder, graph)
     write_experiment(folder, tables)

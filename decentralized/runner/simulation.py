@@ -19,6 +19,7 @@ from decentralized.peer.progress import ProgressTable
 from decentralized.peer.rank import environment
 from decentralized.records.folder import NodeFolder, RunFolder
 from decentralized.records.graph import save_graph
+from decentralized.records.heartbeat import Heartbeat
 from decentralized.records.summary import EXIT_CODES
 from decentralized.runner import limits
 from decentralized.runner.experiment import PEER_TABLES
@@ -91,6 +92,7 @@ def simulate(
         Simulation(nodes, schedule, settings, seed, live, partial(environment, nodes=nodes)),
         torch.get_num_threads(),
     )
+    heartbeat = Heartbeat(run.heartbeat) if run else None
     try:
         if run:
             if not schedule.is_open:
@@ -103,6 +105,8 @@ def simulate(
     finally:
         network.kill()
         torch.set_num_threads(threads)
+        if heartbeat:
+            heartbeat.stop()
         if run:
             unlaunched.write_summary(
                 run, schedule, seed, network.scheduler.now, progress, joined_with, ended=True
@@ -117,7 +121,7 @@ class SimulatedNodes:
 
     can_hang = False
 
-    def __init__(self, job: Job, progress: ProgressTable) -> None:
+    def __init__(self, job: Job, progress: ProgressTable, folder: RunFolder) -> None:
         run, nodes = job.experiment.run, job.experiment.nodes
         settings = run.simulation or SimulationSettings()
         if run.profile:
@@ -127,6 +131,7 @@ class SimulatedNodes:
         variables = partial(environment, nodes=nodes)
         self._network = Simulation(nodes, job.experiment.schedule, settings, run.seed, self._live, variables)
         self._job, self._progress, self._began = job, progress, time.time()
+        self._run = folder
         self._folders: dict[int, NodeFolder] = {}
         self._nodes: dict[int, Node] = {}
         self._codes: dict[int, int] = {}
@@ -134,10 +139,12 @@ class SimulatedNodes:
     def __enter__(self) -> Self:
         self._logging = logger.handlers, logger.propagate, logger.level
         log_into_folders()
+        self._heartbeat = Heartbeat(self._run.heartbeat)
         return self
 
     def __exit__(self, *_: object) -> None:
         self.kill()
+        self._heartbeat.stop()
         logger.handlers, logger.propagate, level = self._logging
         logger.setLevel(level)
 

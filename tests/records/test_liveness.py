@@ -1,7 +1,9 @@
+import shutil
 import time
 
 import pytest
 
+from decentralized import simulate
 from decentralized.records import heartbeat, liveness
 from decentralized.records.earlier import has_result, retire_result
 from decentralized.records.folder import read_versioned, write_versioned
@@ -42,6 +44,26 @@ def test_a_round_that_is_as_slow_as_an_earlier_one_is_no_stall(folder):
         metrics.write('{"round": 6, "time": 50}\n')
     beat(folder, 2, busy=60)
     assert states(folder)[2] == "running"
+
+
+def test_a_long_first_evaluation_is_no_stall(folder):
+    beat(folder, 2, busy=60)
+    for every, rounds, state in [(5, 20, "running"), (10, 5, "running"), (10, 20, "stalled")]:
+        folder.experiment.write_text(f"rounds = {rounds}\n[eval]\nevery = {every}")
+        assert states(folder)[2] == state
+
+
+def test_a_simulation_whose_process_was_killed_is_silent(tmp_path):
+    def script():
+        until((tmp_path / "run/heartbeat.json").exists)
+        shutil.copytree(tmp_path / "run", tmp_path / "killed", ignore=shutil.ignore_patterns(".*"))
+
+    simulate(script, 1, out=tmp_path / "run")
+    assert not (tmp_path / "run/heartbeat.json").exists()
+    run = read_run(tmp_path / "killed")
+    for age, state in [(0, "running"), (60, "silent")]:
+        write_versioned(tmp_path / "killed/heartbeat.json", {"date": time.time() - age})
+        assert run_state(run, Watch().states(run)) == state
 
 
 def test_a_node_whose_clock_is_wrong_is_judged_by_ours(folder, monkeypatch):
