@@ -13,6 +13,8 @@ import webencodings
 from decentralized.errors import InputError
 
 MIB = 1 << 20
+FAILED_FORMULA = r"#(?:N/[AD]|NV\b|[¡¿]?[A-Z/0]+[!?])"
+"""How a spreadsheet shows one, such as #N/A or #DIV/0!, in the language that it is set to."""
 
 
 def line_error(path: str | Path, line: int, cause: str) -> InputError:
@@ -60,7 +62,7 @@ def _with_newlines(text: str) -> str:
 # Files of one record per line
 
 # Excel's `sep=;` line is a comment too, but its error cells, such as #N/A and #DIV/0!, are not.
-_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])|//|^\s*+(?:%|;++\s|;++[^\W\d][^;]*$|sep=.?$)")
+_COMMENT = re.compile(rf"(?!{FAILED_FORMULA})#|//|^\s*+(?:%|;++\s|;++[^\W\d][^;]*$|sep=.?$)")
 _BLANK = " \t\xa0\u200b\ufeff,;|\"'"
 _SEPARATOR = re.compile(r"\s*[,;|]\s*|\s+")
 _SEPARATOR_BESIDE_DECIMAL_COMMAS = re.compile(r"\s*[;|]\s*|\s+")

@@ -65,6 +65,8 @@ class SavedModel:
         given = {key: table for key, table in tables.items() if key != "task"}
         if data:
             given["data"] = {**given["data"], "path": str(data), "test_fraction": 0}
+        else:
+            del given["data"]  # its keys would be idle, and get a warning
         parsed = kind.parse(given).anchored(Path())
         assert isinstance(parsed, SampleTables)
         return parsed

@@ -1,9 +1,6 @@
 """Graph files. What a file holds chooses how it is read, and its name's ending how it is written."""
 
-import bz2
-import gzip
 import os
-import zlib
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -12,14 +9,14 @@ import networkx as nx
 
 from decentralized.atomic import output_file
 from decentralized.errors import InputError
-from decentralized.textfile import MIB, decode_text, read_text
+from decentralized.packed import OPENERS, read_unpacked
+from decentralized.textfile import MIB
 from decentralized.topology import adjacency, edgelist, formats, graphml, matrix, named
 from decentralized.topology.specs import MAX_EDGES, MAX_NODES
 
 MAX_BYTES = 128 * MIB
 KEEP_NAMES = (".graphml", ".gml")
 
-_PACKED: dict[str, Callable] = {".gz": gzip.open, ".gzip": gzip.open, ".bz2": bz2.open}
 _WRITERS: dict[str, Callable[[nx.Graph], Iterable[str]]] = {
     ".edges": edgelist.counted_lines,
     ".txt": edgelist.counted_lines,
@@ -36,11 +33,11 @@ _WRITERS: dict[str, Callable[[nx.Graph], Iterable[str]]] = {
 def read_graph(path: str | Path) -> nx.Graph:
     """The graph is named after the file, and `node_names` gives what the file called its nodes."""
     file = Path(path)
-    is_packed = file.suffix.lower() in _PACKED
+    is_packed = file.suffix.lower() in OPENERS
     ending = Path(file.stem if is_packed else file).suffix.lower()
     if ending in (".gpickle", ".pickle", ".pkl"):
         raise InputError(f"{path}: a pickle can run any code, so it is not read. Save the graph as GraphML.")
-    graph = _parse(_unpack(path) if is_packed else read_text(path, max_bytes=MAX_BYTES), ending, path)
+    graph = _parse(read_unpacked(path, MAX_BYTES), ending, path)
     if not graph:
         raise InputError(f"{path}: holds no graph")
     if len(graph) > MAX_NODES or graph.number_of_edges() > MAX_EDGES:
@@ -58,17 +55,6 @@ def _parse(text: str, ending: str, path: str | Path) -> nx.Graph:
         return (named.parse_lists if ending in (".adj", ".adjlist") else named.parse_edges)(text, path)
     lists = {".adj": adjacency.parse, ".adjlist": adjacency.parse_labelled}
     return lists.get(ending, edgelist.parse)(text, path)
-
-
-def _unpack(path: str | Path) -> str:
-    try:
-        with _PACKED[Path(path).suffix.lower()](os.path.expanduser(path)) as file:  # noqa: PTH111
-            data = file.read(MAX_BYTES + 1)
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"{path}: cannot unpack: {getattr(error, 'strerror', None) or error}") from None
-    if len(data) > MAX_BYTES:
-        raise InputError(f"{path}: unpacks to more than the limit of {MAX_BYTES // MIB} MiB")
-    return decode_text(data, path)
 
 
 def check_graph_name(path: str | Path) -> None:

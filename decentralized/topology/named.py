@@ -10,7 +10,7 @@ from typing import NamedTuple
 import networkx as nx
 
 from decentralized.errors import InputError
-from decentralized.textfile import line_error
+from decentralized.textfile import FAILED_FORMULA, line_error
 from decentralized.topology.cells import (
     as_number,
     delimiter_of,
@@ -24,7 +24,7 @@ from decentralized.topology.names import numbered
 from decentralized.topology.specs import MAX_EDGES
 
 _SAMPLE = 100  # so many rows tell names from numbers
-_NO_NAME = re.compile(r'|#N/A|#[A-Z/0]+[!?]|NaN|nan|[^"]*"')  # the last is the rest of a cell of two lines
+_NO_NAME = re.compile(rf'|{FAILED_FORMULA}|NaN|nan|[^"]*"')  # the last is the rest of a cell of two lines
 _OWNER = re.compile(r"^([^:]+):\s+")
 
 

@@ -63,7 +63,7 @@ def command(trained, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("suffix", [".pt", ".safetensors"])
-def test_both_exports_give_one_file_that_predicts_from_raw_rows(command, suffix):
+def test_both_exports_give_one_file_that_predicts_from_raw_rows(command, suffix, caplog):
     command(f"export run -o a{suffix}")
     command(f"models export run -o b{suffix}")
     assert Path(f"a{suffix}").read_bytes() == Path(f"b{suffix}").read_bytes()
@@ -71,6 +71,7 @@ def test_both_exports_give_one_file_that_predicts_from_raw_rows(command, suffix)
     mlp((5,), 2, [8]).load_state_dict((torch.load if suffix == ".pt" else load_file)(f"b{suffix}"))
 
     model, rows = load_model(f"b{suffix}"), pets(30, 2)
+    assert "no effect" not in caplog.text
     rows[["Grams", "Colour"]].to_csv("new.csv", sep=";", decimal=",")
     for given in (rows, "new.csv", rows.to_dict("records"), rows[["Colour", "Grams"]].to_numpy()):
         assert model.predict(given).tolist() == rows["Kind"].tolist()

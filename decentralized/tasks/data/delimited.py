@@ -13,10 +13,10 @@ import numpy as np
 from decentralized.errors import InputError
 from decentralized.tasks.data.grid import Grid, empty_cells, trim
 from decentralized.tasks.data.numbers import is_number
-from decentralized.textfile import line_error
+from decentralized.textfile import FAILED_FORMULA, line_error
 
 SAMPLE_ROWS = 60
-MARK = re.compile(r'\s*"?(?:#(?![,;\t|"]|$|N/[AD]|NV\b|[¡¿]?[A-Z/0]+[!?])|//|%)[#/%]*(\s)?')
+MARK = re.compile(rf'\s*"?(?:(?!{FAILED_FORMULA})#(?![,;\t|"]|$)|//|%)[#/%]*(\s)?')
 """How a comment starts. A spreadsheet's error, such as #N/A, is none."""
 
 _SEPARATORS = "\t;|, "  # of two that fit equally well, the earlier is taken

@@ -1,25 +1,19 @@
 """The kinds of file that hold a table: delimited text and ARFF, compressed or not, Excel and Parquet."""
 
-import bz2
-import gzip
 import logging
-import lzma
 import re
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
-
-import zstandard
 
 from decentralized.errors import InputError, suggest
+from decentralized.packed import OPENERS, read_unpacked
 from decentralized.tasks.data.delimited import read_delimited, split_lines
-from decentralized.tasks.data.folders import is_hidden
 from decentralized.tasks.data.grid import TEXT, Grid
 from decentralized.tasks.data.samples import require_room
-from decentralized.textfile import MIB, decode_text, line_error, read_text
+from decentralized.textfile import MIB, line_error
 
 MAX_BYTES = 512 * MIB
 
@@ -41,13 +35,7 @@ _TEXT = (
 # Not calamine, which reads them all but takes an error cell for an empty one.
 _EXCEL = {".xlsx": "openpyxl", ".xlsm": "openpyxl", ".xls": "xlrd", ".ods": "odf"}
 _PARQUET = (".parquet", ".pq")
-_UNPACKERS: dict[str, Callable[[Path], Any]] = {
-    ".gz": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-    ".zst": zstandard.open,
-}
-SUFFIXES = (*_TEXT, ".arff", *_EXCEL, *_PARQUET, *_UNPACKERS, ".zip")
+SUFFIXES = (*_TEXT, ".arff", *_EXCEL, *_PARQUET, *OPENERS)
 
 _ATTRIBUTE = re.compile(r"""\s*@attribute\s+(?:'(.*?)'|"(.*?)"|([^\s{]+))\s*(\{)?""", re.IGNORECASE)
 
@@ -58,7 +46,7 @@ def read_grid(path: Path, sheet: str | None = None) -> Grid:
         return _read_excel(path, sheet)
     if path.suffix.lower() in _PARQUET:
         return _read_parquet(path)
-    text = _unpacked(path)
+    text = read_unpacked(path, MAX_BYTES)
     is_arff = re.match(r"(?:\s*+%.*+)*+\s*@relation\b", text, re.IGNORECASE)
     return (_read_arff if is_arff else read_delimited)(text.split("\n"), path)
 
@@ -72,30 +60,6 @@ def _reading(path: Path, kind: str) -> Iterator[None]:
         raise
     except Exception as error:  # each library has its own for a damaged file
         raise InputError(f"{path}: cannot be read as {kind} ({error!s:.200})") from None
-
-
-def _unpacked(path: Path) -> str:
-    suffix = path.suffix.lower()
-    if suffix not in (*_UNPACKERS, ".zip"):
-        return read_text(path, max_bytes=MAX_BYTES)
-    with _reading(path, f"a {suffix} file"), _UNPACKERS.get(suffix, _only_member)(path) as file:
-        content = bytearray()
-        while len(content) <= MAX_BYTES and (piece := file.read(MIB)):
-            content += piece
-    if len(content) > MAX_BYTES:
-        raise InputError(f"{path}: unpacks to more than the limit of {MAX_BYTES // MIB} MiB")
-    if content[257:262] == b"ustar" or content.startswith((b"PK\x03\x04", b"PAR1")):
-        raise InputError(f"{path}: holds an archive or a binary file, not text. Unpack it first.")
-    return decode_text(bytes(content), path)
-
-
-def _only_member(path: Path) -> Any:
-    with zipfile.ZipFile(path) as archive:
-        files = [name for name in archive.namelist() if not name.endswith("/")]
-        names = [name for name in files if not any(map(is_hidden, name.split("/")))]
-        if len(names) != 1:
-            raise InputError(f"{path}: holds {len(names)} files, not one table. Unpack it first.")
-        return archive.open(names[0])
 
 
 def _read_excel(path: Path, sheet: str | None) -> Grid:

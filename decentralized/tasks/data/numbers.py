@@ -3,8 +3,10 @@
 import re
 from collections.abc import Iterable
 
+from decentralized.textfile import FAILED_FORMULA
+
 MISSING = {"", "?", "-", "na", "n/a", "<na>", "nan", "null"}
-ERROR = re.compile(r"#N/[AD]|#NV|#{4,}|#[¡¿]?[A-Z/0]+[!?]|Err:\d{3}")
+ERROR = re.compile(rf"{FAILED_FORMULA}|Err:\d{{3}}|####+")
 """What a spreadsheet shows for a formula that failed, or for a number in too narrow a column."""
 
 _PLAIN = str.maketrans({"−": "-", "\xa0": " ", "\u202f": " ", "\u2009": " ", "’": "'"})

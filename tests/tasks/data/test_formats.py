@@ -110,7 +110,7 @@ def test_arff_says_which_numbers_are_categories(tmp_path):
 @pytest.mark.parametrize("suffix", [".gz", ".zst", ".zip", ".xlsx", ".xls", ".parquet"])
 def test_a_damaged_file_is_named(tmp_path, suffix):
     (path := tmp_path / f"t{suffix}").write_text("a,label\n1,2\n")
-    with pytest.raises(InputError, match=rf"t\{suffix}: cannot be read as"):
+    with pytest.raises(InputError, match=rf"t\{suffix}: cannot (be read as|unpack)"):
         read(path)
 
 
