@@ -31,7 +31,7 @@ _TITLES = {
 # What a node logs about its own working. None of it says how good the model is.
 DIAGNOSTICS = (
     *(metric for metric in _TITLES if metric not in SCORES),
-    *("update_norm", "agreement", "mask_overlap", "trained"),
+    *("update_norm", "agreement", "mask_overlap", "trained", "samples"),
     *("lr", "gradient_norm", "replay_loss", "best_round", "personal_alpha"),
     *("unclipped_norm", "noise", "epsilon"),
     *("leakage", "token_recovery", "rare_token_recovery", "chance_recovery", "withheld"),

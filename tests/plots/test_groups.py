@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from decentralized.plots.groups import group_runs
+from decentralized.plots.labels import scores
 from decentralized.plots.series import curve
 from decentralized.records.folder import RunFolder
 from decentralized.records.metrics import MetricsLog
@@ -89,3 +90,7 @@ def test_a_stored_run_loses_its_start_up_too():
     run = read_run(Path(__file__).parents[1] / "golden/v1/run")
     times = curve(run, "train_loss", 10).x["time"]
     assert run.summary["startup_seconds"] > 6 and 0 < times[0] < 0.1 and np.all(np.diff(times) > 0)
+
+
+def test_the_count_of_a_sites_test_samples_is_no_score():
+    assert scores(["samples", "f1"]) == ["f1"]
