@@ -125,8 +125,3 @@ def parse_layers(path: Path, pairs: Iterable[tuple[Any, Any]]) -> list[Layer]:
 def number(value: Any) -> float:
     """A JSON value as a float: NaN unless it is a number that a float can hold."""
     return float(value) if type(value) is float or (type(value) is int and abs(value) < 1e308) else math.nan
-
-
-def _mean(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return sum(value / len(known) for value in known) if known else None
