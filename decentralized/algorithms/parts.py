@@ -4,10 +4,10 @@ import logging
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from decentralized import settings, usercode
 from decentralized.algorithms.flat import Segment
@@ -16,6 +16,8 @@ from decentralized.algorithms.model import FlatModel
 from decentralized.codecs.entropy import Buffer
 from decentralized.errors import InputError, suggest
 
+T = TypeVar("T")
+
 Payload = Mapping[str, Buffer]
 """Named byte strings. The one named "indices" counts as such in the logs, and the others as values."""
 
@@ -23,11 +25,20 @@ Audit = Callable[[Tensor, Tensor], Mapping[str, Any]]
 
 
 class Journal(Protocol):
-    """One number that outlives a crash."""
+    """Plain values that outlive a crash."""
 
-    def read(self) -> float: ...
+    def read(self, parse: Callable[[Any], T]) -> T | None:
+        """None if there are none yet. `parse` raises ValueError for damaged ones."""
 
-    def write(self, value: float) -> None: ...
+    def write(self, values: Mapping[str, Any]) -> None: ...
+
+
+class DpSgd(NamedTuple):
+    """A loop that Opacus has wrapped."""
+
+    model: nn.Module
+    optimizer: Any
+    local_steps: int
 
 
 @dataclass(frozen=True)
@@ -40,6 +51,7 @@ class Local:
     validation_loss: Callable[[], Any] | None = None  # of the model as it stands; None with no data
     audit: Audit | None = None  # what a change of the trainable parameters reveals
     privacy_journal: Journal | None = None
+    dp_sgd: DpSgd | None = None
 
     @classmethod
     def given(cls, samples: Any, class_counts: Any, loss: Any, audit: Any) -> Self:

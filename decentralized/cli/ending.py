@@ -29,9 +29,8 @@ def print_summary(summary: dict[str, Any], out: Path, *, script: bool) -> None:
         score = summary[f"pooled_{pooled}"]
         lines["pooled"] = f"{pooled} {score:{'.1%' if pooled == 'accuracy' and score <= 1 else '.4g'}}"
     if "epsilon" in summary:
-        lines["privacy"] = (
-            f"epsilon {summary['epsilon']:.4g} at delta {summary['delta']:g}, for each node's data"
-        )
+        unit = "example" if summary.get("privacy_unit") == "example" else "node's data"
+        lines["privacy"] = f"epsilon {summary['epsilon']:.4g} at delta {summary['delta']:g}, for each {unit}"
     if summary.get("consolidated_id"):
         score = summary.get("consolidated_accuracy")
         lines["model"] = summary["consolidated_id"] + (f", accuracy {score:.1%}" if score is not None else "")

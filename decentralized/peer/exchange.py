@@ -55,7 +55,8 @@ class Exchange(ABC):
 
     def begin(self, round: int, steps: int, moved: bool) -> None:
         """Raises DivergedError, before anything is sent, if the model is not finite."""
-        moved |= self._protected  # or the others would learn something of the raw steps
+        if self._protected and self.hooks.protects:  # or the others would learn something of the raw steps
+            moved, steps = True, 1
         sits_out = bool(self.hooks.participation and not self.hooks.participation.trains)
         self._idle, self._trained = not moved and not sits_out, 0.0
         self._begin(round, steps, moved)

@@ -1,13 +1,15 @@
 """Joining a network. An experiment does it just as the user's own loop does."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from decentralized.algorithms.parts import Audit, Local
+from decentralized.algorithms.parts import Audit, DpSgd, Local
+from decentralized.algorithms.privacy.wrapped import inner_model, inner_optimizer, is_dp_optimizer
 from decentralized.errors import InputError
 from decentralized.peer.callback import Callback
 from decentralized.peer.connection import Connection
@@ -101,7 +103,7 @@ def join(
 
     It may be a list, as in a GAN. Optimizers that the loop makes later are followed too.
     Without an optimizer, or with `auto_sync=False`, call `peer.sync()` for each round. Use the result in a
-    `with` block.
+    `with` block. An optimizer from Opacus's `make_private` turns on privacy for each example.
 
     `sharing` to `log` are the tables of an experiment file. `init="keep"` stops the nodes from adopting
     the weights of the lowest id. `rounds` is the length of the run, for schedules and `peer.done`.
@@ -124,11 +126,12 @@ def join(
     itself; `expires` is in seconds. Under `decentralized launch` the flags count instead.
     """
     several = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
-    given = [unwrapped(each) for each in several if each is not None]
+    outer = [unwrapped(each) for each in several if each is not None]
+    given, is_dp_sgd = list(map(inner_optimizer, outer)), any(map(is_dp_optimizer, outer))
     local_steps, rounds, seed, wait_for = plain([local_steps, rounds, seed, wait_for])
     _check_arguments(model, given, local_steps, callbacks, stateful, save=save, validate=validate)
     flags = Flags(graph, seed, out, keys, insecure, listen, invite, join, wait_for, expires)
-    layout = Layout.of(model, group)
+    layout = Layout.of(inner_model(model), group)
     patterns, outside = _read_private(layout.model, private)
     optimizers = Optimizers(layout.model, given, outside) if given else None
     node = _connected.pop(connection, None) if connection else launched.node
@@ -158,11 +161,13 @@ def join(
         "init": init,
     }
     steps, local = local_steps or 5 if given else 1, Local.given(samples, class_counts, loss, audit)
+    if is_dp_sgd and len(outer) == 1:
+        local = replace(local, dp_sgd=DpSgd(layout.model, outer[0], steps))
     stateful = {} if stateful is None else stateful
     loop = Loop(layout.model, optimizers, steps, auto_sync, rounds, local, stateful, save)
 
     def joining(place: Place) -> Joining:
-        return Joining(node or Start(flags, place), tables, patterns, state, connection)
+        return Joining(node or Start(flags, place), tables, patterns, state, connection, is_dp_sgd)
 
     if layout.is_team:
         return cast(Peer, TeamPeer(layout, loop, validate, callbacks, joining))

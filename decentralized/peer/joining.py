@@ -8,7 +8,9 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
+from decentralized.algorithms.privacy.settings import PrivacySettings
 from decentralized.errors import InputError
+from decentralized.peer.account_file import AccountFile
 from decentralized.peer.callback import Callback
 from decentralized.peer.checkpoints import CommonCheckpoints, earlier_identity
 from decentralized.peer.config import NodeConfig
@@ -17,11 +19,11 @@ from decentralized.peer.loop import Loop
 from decentralized.peer.node import Node
 from decentralized.peer.overrides import override
 from decentralized.peer.peer import Peer
-from decentralized.peer.recorder import AccountFile
 from decentralized.peer.settings import REGISTRIES, PeerSettings
 from decentralized.peer.tables import CheckpointSettings
 from decentralized.peer.unlaunched import Start
 from decentralized.peer.validation import EarlyStopping, Milestones, Validate, Validation
+from decentralized.protocol.membership import differences
 from decentralized.records.shared import LogSettings
 from decentralized.settings import Settings, flatten
 
@@ -40,11 +42,18 @@ class Joining:
         private: Sequence[str],
         state: Mapping[str, Any] | None,
         connection: Connection | None,
+        is_dp_sgd: bool,
     ) -> None:
         self._origin, self._state, self._connection = origin, state, connection
         known = origin.config if isinstance(origin, Node) else origin
         tables = tables_at(origin, given)
         tables |= {"network": connection.settings} if connection else {}
+        own = override(_as_tables(given), {})
+        for each in (tables, own):
+            if is_dp_sgd and isinstance(privacy := each.get("privacy", {}), Mapping):
+                each["privacy"] = {"unit": "example", **privacy}
+        if known.schedule.is_open and own.get("privacy"):
+            _require_own_privacy(own["privacy"], tables["privacy"])
         self._kept = CheckpointSettings.parse(tables.pop("checkpoint", None), "checkpoint")
         self._asked = given["checkpoint"] is not None
         self._logs = LogSettings.parse(tables.pop("log", None), "log")
@@ -71,6 +80,12 @@ class Joining:
         elif settings.validation:
             raise InputError("validation needs join(..., validate=...), a function that returns the scores")
         local.require(settings.needs())
+        if settings.privacy and settings.privacy.per_example and not local.dp_sgd:
+            raise InputError(
+                "privacy.unit = 'example' needs one optimizer, which Opacus has wrapped. Before join, call "
+                "model, optimizer, loader = opacus.PrivacyEngine().make_private(module=model, "
+                "optimizer=optimizer, data_loader=loader, noise_multiplier=1.0, max_grad_norm=1.0)"
+            )
         if loop.optimizer is None:
             settings.refuse_without_optimizer()
 
@@ -118,6 +133,14 @@ class Joining:
 def tables_at(origin: Node | Start, given: Mapping[str, Any]) -> dict[str, Any]:
     """The script's tables, under those of its launcher or its invite."""
     return override(override(_as_tables(given), {}), flatten(_as_tables(origin.tables)))
+
+
+def _require_own_privacy(own: Any, merged: Any) -> None:
+    """An invite is another site's word, and may not take this one's noise away."""
+    mine, theirs = (PrivacySettings.parse(table, "privacy") for table in (own, merged))
+    if mine.noisy and mine != theirs:
+        found = differences(mine.model_dump(), theirs.model_dump())
+        raise InputError(f"privacy: the script differs from its invite or --set in {found}. Make them agree.")
 
 
 def _as_tables(given: Mapping[str, Any]) -> dict[str, Any]:

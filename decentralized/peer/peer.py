@@ -6,7 +6,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-from decentralized.errors import Finished, NodeError
+from decentralized.errors import Finished, InputError, NodeError
 from decentralized.peer import pooling, reach
 from decentralized.peer.connection import exclusive
 from decentralized.peer.consolidation.outcome import Outcome, Score
@@ -64,6 +64,11 @@ class Peer(Resumable):
         account = getattr(self._hooks.privacy.get("noise"), "account", None)
         return account.epsilon() if account else None
 
+    @property
+    def mean_samples(self) -> float | None:
+        """With privacy for each example: the mean of the nodes' `samples`, which each has told with noise."""
+        return getattr(self._hooks.privacy.get("noise"), "mean_samples", None)
+
     @exclusive
     def sync(self, metrics: Mapping[str, Any] | None = None) -> None:
         """Run one round: share what the steps since the last one changed, and mix in the neighbours.
@@ -75,12 +80,18 @@ class Peer(Resumable):
             self._sync(metrics)
 
     @exclusive
-    def average(self, samples: float = 1, **metrics: Any) -> dict[str, float]:
+    def average(self, samples: float = 1, *, public: bool = False, **metrics: Any) -> dict[str, float]:
         """The mean of each metric over all nodes, weighted by `samples`, and the same at each.
 
         It waits until every node has called it, or has finished. The means are logged as `pooled_<name>`.
+        The numbers leave as they are, so under privacy noise they must be declared `public`.
         """
         self._refuse_if_closed("average")
+        if self._settings.privacy and self._settings.privacy.noisy and public is not True:
+            raise InputError(
+                "peer.average would void the guarantee of privacy noise: it sends its numbers as they are. "
+                "If they come from public data, or you accept that, pass public=True."
+            )
         with self._meeting():
             round, means = pooling.average(self._exchange, self.round, samples, metrics)
             self._line_up(round)
@@ -156,7 +167,7 @@ class Peer(Resumable):
         recorder.note_faults(apart | runaways)
         recorder.result |= self._outcome.summary() if self._outcome else {}
         if privacy and privacy.noisy:
-            recorder.result |= {"epsilon": self.epsilon, "delta": privacy.delta}
+            recorder.result |= {"epsilon": self.epsilon, "delta": privacy.delta, "privacy_unit": privacy.unit}
         try:
             if error is None:
                 self._last_round()

@@ -1,9 +1,7 @@
 """Writing down what happens to one node."""
 
 import hashlib
-import json
 import logging
-import math
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -12,13 +10,12 @@ from typing import Any
 from torch import Tensor
 
 from decentralized.algorithms.flat import Segment
-from decentralized.atomic import replacing
 from decentralized.errors import InputError, NodeError
 from decentralized.peer.config import NodeConfig
 from decentralized.peer.progress import LONGEST_REASON
 from decentralized.protocol.actions import Event
 from decentralized.records.earlier import ResumeError
-from decentralized.records.folder import FORMAT, NodeFolder, read_versioned, write_versioned
+from decentralized.records.folder import read_versioned, write_versioned
 from decentralized.records.metrics import MetricsLog, TensorBoardLog, read_rows
 from decentralized.records.shared import LogSettings, SharedLog
 from decentralized.records.summary import SCORES
@@ -180,28 +177,3 @@ def _explain(error: BaseException) -> dict[str, Any]:
     if isinstance(error, SystemExit):
         return {"reason": f"the script called exit({error.code!r})", "final": True}
     return {"reason": f"{type(error).__name__}: {error}"[:500], "traceback": traceback_of(error)}
-
-
-class AccountFile:
-    """The privacy account on disk, apart from the checkpoints so that no resume turns it back."""
-
-    def __init__(self, folder: NodeFolder) -> None:
-        self._path = folder.path / "privacy.json"
-
-    def read(self) -> float:
-        if not self._path.exists():
-            return 0.0
-        try:
-            load = read_versioned(self._path).get("load")
-        except InputError as error:
-            raise NodeError(f"{error}. The privacy spent so far is unknown, so the node stops.") from None
-        if not (isinstance(load, float) and 0 <= load < math.inf):
-            raise NodeError(f"{self._path}: has no valid load. The privacy spent so far is unknown.")
-        return load
-
-    def write(self, value: float) -> None:
-        try:
-            with replacing(self._path, durable=True) as temporary:
-                temporary.write_text(json.dumps({"format": FORMAT, "load": value}))
-        except OSError as error:
-            raise NodeError(f"cannot write {self._path}, so no update may leave: {error.strerror}") from None

@@ -11,6 +11,7 @@ from torch import nn
 from decentralized.algorithms import corrections, mixing, sharing
 from decentralized.algorithms.model import FlatModel
 from decentralized.algorithms.participation import ParticipationSettings
+from decentralized.algorithms.privacy import layers
 from decentralized.algorithms.privacy.settings import PrivacySettings
 from decentralized.errors import InputError
 from decentralized.peer.tables import ValidationSettings
@@ -127,8 +128,13 @@ class PeerSettings:
             getattr(self, registry.table).check_nodes(nodes)
         if self.participation:
             self.participation.bounds(nodes)
-        if self.privacy and self.privacy.epsilon and not rounds:
-            raise InputError("privacy.epsilon is spread over the run, so join needs the number of rounds")
+        if self.privacy:
+            self.privacy.check_run(rounds)
+
+    def check_model(self, model: nn.Module, neighbours: int, nodes: int) -> None:
+        self.sharing.check_model(self.flatten(model), neighbours, nodes)
+        if self.privacy and self.privacy.per_example:
+            layers.refuse_leaks(layers.suspects(model))
 
     def refuse_without_optimizer(self) -> None:
         for registry in REGISTRIES:
@@ -148,8 +154,9 @@ class PeerSettings:
             )
 
     def _optional(self) -> dict[str, dict[str, Any]]:
-        tables = {"privacy": self.privacy, "participation": self.participation}
-        return {name: table.model_dump(exclude_none=True) for name, table in tables.items() if table}
+        tables = {"privacy": self.privacy.describe()} if self.privacy else {}
+        who = self.participation
+        return tables | ({"participation": who.model_dump(exclude_none=True)} if who else {})
 
 
 def _default_method(tables: Mapping[str, Any], init: str, nodes: int) -> str:
@@ -162,7 +169,8 @@ def _default_method(tables: Mapping[str, Any], init: str, nodes: int) -> str:
     averages = not (
         uncorrected and _is_plain(mixing.REGISTRY.parse(tables.get("mixing"), {"rule": "metropolis"}))
     )
-    others = any(tables.get(name) for name in ("privacy", "participation"))
+    by_node = tables.get("privacy") and not PrivacySettings.parse(tables["privacy"], "privacy").per_example
+    others = by_node or tables.get("participation")
     return "delta" if averages or others or init == "keep" or nodes > MOST_BY_DEFAULT else "broadcast"
 
 

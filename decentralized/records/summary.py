@@ -33,6 +33,7 @@ _OURS = {
     "parts",
     "epsilon",
     "delta",
+    "privacy_unit",
     "faulty",
     "runaways",
 }
@@ -108,7 +109,10 @@ def _consolidated(finished: list[dict[str, Any]]) -> dict[str, Any]:
 def _privacy(results: list[dict[str, Any]]) -> dict[str, Any]:
     """The most that any node has spent, whether it finished or not."""
     spent = [result for result in results if "epsilon" in result]
-    return {key: max(result[key] for result in spent) for key in ("epsilon", "delta")} if spent else {}
+    if not spent:
+        return {}
+    most = {key: max(result[key] for result in spent) for key in ("epsilon", "delta")}
+    return most | {"privacy_unit": spent[0].get("privacy_unit", "node")}
 
 
 def _pooled(finished: list[dict[str, Any]]) -> dict[str, Any]:

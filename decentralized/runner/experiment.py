@@ -30,6 +30,7 @@ _LACKS = {
     "shuffle_labels": "cannot shuffle labels",
     "validate": "holds no samples out for validation",
     "personalize": "trains no private model",
+    "examples": "has no fixed set of examples",
     "audit": "does not measure what an update reveals",
 }
 
@@ -179,6 +180,11 @@ def _refusals(run: RunSettings, tables: TaskTables, settings: "PeerSettings", no
             yield "replay would move weights that the sharing method holds at zero"
         if settings.privacy and settings.privacy.noisy and not replay.path:
             yield "replay.path: missing. A draw from the nodes' data would void the guarantee of the noise."
+    if settings.privacy and settings.privacy.per_example:
+        if not (settings.privacy.epsilon or settings.privacy.noise):
+            yield "privacy.epsilon: missing. Give it, such as 3, or else privacy.noise."
+        if getattr(getattr(tables, "train", None), "local_epochs", None):
+            yield "train.local_epochs would show how many examples a node has. Use train.local_steps."
     if run.schedule:
         rate_by_round(run.schedule, run.rounds)(1)  # the user's function may be missing, or give no number
 
@@ -188,6 +194,8 @@ def _abilities(run: RunSettings, settings: "PeerSettings") -> dict[str, str]:
     wanted = {_METHODS[field]: asker for field, asker in settings.needs().items() if field in _METHODS}
     if run.personal and run.personal.method == "apfl":
         wanted["personalize"] = "personal.method = 'apfl'"
+    if settings.privacy and settings.privacy.per_example:
+        wanted["examples"] = "privacy.unit = 'example'"
     if run.validation:
         wanted["validate"] = "[validation]"
     if run.faulty and run.faulty.kind == "labels":

@@ -127,7 +127,7 @@ def _prepare(experiment: Experiment, nodes: Sequence[int]) -> "Job":
         schedule, workload = experiment.schedule, experiment.workload(nodes)
         if (model := workload.check()) is not None:
             degree = 1 if schedule.is_open else max(len(schedule.neighbours(node)) for node in nodes)
-            settings.sharing.check_model(settings.flatten(model), degree, schedule.size)
+            settings.check_model(model, degree, schedule.size)
         return Job(experiment, _threads(len(nodes)), settings, workload)
     finally:
         gc.freeze()  # or the first collection would walk them all

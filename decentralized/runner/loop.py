@@ -1,8 +1,10 @@
 """An experiment's loop. It is a client of `join`, and uses nothing that the user's own loop could not."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
+from decentralized.algorithms.privacy.settings import PrivacySettings
 from decentralized.peer.callback import Callback
 from decentralized.peer.join import connect, join
 from decentralized.peer.peer import Peer
@@ -32,10 +34,11 @@ def run_experiment(experiment: Experiment, settings: PeerSettings, workload: Wor
     if validation := experiment.validation(settings):
         task.hold_out(validation.fraction, validation.samples)
     callbacks = [*_callbacks(experiment, validation.every if validation else 1, task, node), train_loss]
+    training = _training(task, settings.privacy)
     with join(
         task.model,
-        task.optimizer,
-        local_steps=max(1, task.steps),
+        training.optimizer,
+        local_steps=max(1, training.steps),
         auto_sync=False,
         sharing=settings.sharing,
         mixing=settings.mixing,
@@ -51,15 +54,16 @@ def run_experiment(experiment: Experiment, settings: PeerSettings, workload: Wor
         callbacks=callbacks,
         save=task.save,
         private=settings.private,
-        samples=task.samples,
+        samples=training.samples,
         class_counts=task.class_counts() if "class_counts" in needs else None,
         loss=lambda: train_loss.latest,
         validate=task.validate if validation else None,
         audit=getattr(task, "audit", None),
         connection=connection,
     ) as peer:
+        train = task.train if training is task else partial(training.train, peer.mean_samples)
         while not peer.done:
-            peer.sync(task.train() if peer.trains else None)
+            peer.sync(train() if peer.trains else None)
             if not peer.done and peer.round % experiment.tables.eval.every == 0:
                 _evaluate(peer, task)
             peer.checkpoint()
@@ -71,6 +75,15 @@ def run_experiment(experiment: Experiment, settings: PeerSettings, workload: Wor
             peer.log(samples=task.test_samples)
         if run.consolidate:
             _consolidate(peer, task, run.consolidate)
+
+
+def _training(task: Any, privacy: PrivacySettings | None) -> Any:
+    """What takes the steps."""
+    if not (privacy and privacy.per_example):
+        return task
+    from decentralized.tasks.dp_sgd import PrivateTraining  # Opacus is optional
+
+    return PrivateTraining(task, privacy.clip or 1.0)
 
 
 def _callbacks(experiment: Experiment, validate_every: int, task: Any, node: int) -> Iterator[Callback]:

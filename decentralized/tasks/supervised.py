@@ -64,6 +64,10 @@ class Supervised(SampleTask):
         optimizer.step()  # with no closure, so that hooks before the step see the gradients
         return loss
 
+    def predict(self, rows: np.ndarray) -> tuple[Tensor, Tensor]:
+        inputs, targets = self.batch(self.data.train, rows)
+        return self.model(inputs), targets
+
     def score(self, model: nn.Module, samples: Samples) -> dict[str, float]:
         if not len(samples):
             return {}

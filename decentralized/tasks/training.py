@@ -2,7 +2,7 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -48,9 +48,11 @@ class SampleTask(ABC):
     """A node's way through its samples. A subclass has the model, and makes its inputs."""
 
     few, few_for_a_metric = 8, 256  # the samples of a dry run
+    at_once = 256  # rows of a private batch, which is large, in one pass
 
     def __init__(self, recipe: Recipe, data: NodeData, node: int, *, on_cpu: bool = False) -> None:
         self.recipe, self.data, self._node, self._step = recipe, data, node, 0
+        self.drawn: list[np.ndarray] = []  # the rows of each of the last round's steps
         name = "cpu" if on_cpu else recipe.tables.train.device  # "cuda" deals the GPUs out in turn
         self._device = torch.device(f"cuda:{node % torch.cuda.device_count()}" if name == "cuda" else name)
         loss, metric = recipe.tables.train.loss, recipe.tables.eval.metric
@@ -95,16 +97,31 @@ class SampleTask(ABC):
         """Returns the loss."""
 
     @abstractmethod
+    def predict(self, rows: np.ndarray) -> tuple[Tensor, Tensor]:
+        """The model's outputs for these rows of the training data, and their targets."""
+
+    @abstractmethod
     def score(self, model: Module, inputs: Any) -> dict[str, float]: ...
 
     def train(self) -> dict[str, float]:
-        losses = []
+        losses, self.drawn = [], []
         for _ in range(self.steps):
-            rows = self.batches.at(self._step)
+            self.drawn.append(rows := self.batches.at(self._step))
             self._step += 1  # before the optimizer's hooks run, which may save the position
             losses.append(self.step(self.model, self.optimizer, self._train, rows))
         drop_gradients(self._parameters)  # the round's vectors can have their memory, which is in the cache
         return {"train_loss": sum(loss.item() for loss in losses) / self.steps} if losses else {}
+
+    def examples(self) -> Sequence[Sequence[int]]:
+        """The rows of each example, which is what per-example privacy hides."""
+        return self._train.rows[:, None]
+
+    def losses(self, rows: np.ndarray) -> Tensor:
+        """Of each row by itself. A loss of the user's may weigh a batch's rows against each other."""
+        outputs, targets = self.predict(rows)
+        if self.recipe.tables.train.loss in _LOSSES:
+            return torch.vmap(self.loss)(outputs[:, None], targets[:, None])
+        return self._losses_of(outputs.split(1), targets.split(1))
 
     def evaluate(self) -> dict[str, float]:
         return self.score(self.model, self._test)
@@ -143,6 +160,9 @@ class SampleTask(ABC):
         assert self.recipe.trusted is not None
         inputs = self._inputs(self.recipe.trusted.encoded(self.data.encoding))
         return inputs, self._order(inputs)
+
+    def _losses_of(self, outputs: Iterable[Tensor], targets: Iterable[Tensor]) -> Tensor:
+        return torch.stack([self.loss(*pair).reshape(()) for pair in zip(outputs, targets, strict=True)])
 
     def _order(self, inputs: Any) -> Batches:
         return Batches(inputs.rows, self.recipe.tables.train.batch_size, self.recipe.seed, self._node)

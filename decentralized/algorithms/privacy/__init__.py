@@ -11,7 +11,11 @@ from decentralized.algorithms.privacy.settings import PrivacySettings
 def privacy_parts(settings: PrivacySettings, context: Context, x: Tensor) -> dict[str, Part]:
     """In the order in which they act: an audit sees the noise."""
     kinds: dict[str, type[Part]] = {}
-    if settings.noisy:
+    if settings.per_example:
+        from decentralized.algorithms.privacy.examples import ExampleNoise  # Opacus takes a second to import
+
+        kinds["noise"] = ExampleNoise
+    elif settings.noisy:
         kinds["noise"] = Noise
     elif settings.clip:
         kinds["clip"] = Clip

@@ -1,19 +1,41 @@
-"""The privacy that a node has spent, by Rényi DP, with no credit for subsampling.
+"""The privacy that a node has spent, by Opacus's analysis of Rényi DP.
 
-Replacing a node's data moves a clipped update by up to 2C, so noise of deviation sC is a Gaussian
-mechanism with multiplier z = s/2. Its Rényi divergence of any order α is α/(2z²). So any series of
-them equals one whose 1/z² is their sum, and that sum, the load, is the whole account.
+A Gaussian mechanism whose noise is z times its sensitivity has the divergence α/(2z²) at any order α. So any
+series of them equals one whose 1/z² is their sum, the load. Steps on Poisson samples have no such closed
+form, and are counted by their sampling rate and noise.
 """
 
 import logging
 import math
-from collections.abc import Mapping
-from typing import Any
+import warnings
+from collections import Counter
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Annotated, Any
 
-import dp_accounting
-from dp_accounting.rdp import RdpAccountant
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from scipy import optimize
 
 from decentralized.algorithms.parts import Journal
+from decentralized.algorithms.privacy.wrapped import import_opacus
+from decentralized.errors import InputError
+
+_RDP = import_opacus().accountants.analysis.rdp
+ORDERS = np.unique([*(1 + np.geomspace(0.02, 8, 50)), *np.geomspace(9, 1024, 48).round()])
+_LOGS = math.log(1e-6), math.log(1e12)  # of the noise multipliers that a search may find
+
+
+class Spent(BaseModel):
+    """An account as it is stored."""
+
+    model_config = ConfigDict(allow_inf_nan=False, defer_build=True)
+
+    load: NonNegativeFloat
+    steps: list[tuple[Annotated[float, Field(gt=0, le=1)], PositiveFloat, PositiveInt]] = []
+    """Each sampling rate and noise multiplier, with its number of steps."""
+    samples: NonNegativeFloat | None = None
+    """The node's number of samples with noise. It is drawn once, so that it costs once."""
 
 
 class Account:
@@ -21,40 +43,87 @@ class Account:
 
     def __init__(self, delta: float, journal: Journal | None) -> None:
         self.delta, self._journal = delta, journal
-        self.load = journal.read() if journal else 0.0
+        self.load = 0.0
+        self.samples: float | None = None
+        self._steps = Counter[tuple[float, float]]()
+        self._sampled = np.zeros(len(ORDERS))  # the divergences of those steps
+        if journal and (kept := journal.read(Spent.model_validate)):
+            self._raise_to(kept)
 
-    def spend(self, noise: float) -> None:
-        """Call it before the update leaves."""
-        self.load += (2 / noise) ** 2
-        if self._journal:
-            self._journal.write(self.load)
+    def spend(self, multiplier: float) -> None:
+        """On a Gaussian mechanism. Call it before the result leaves."""
+        self.load += multiplier**-2
+        self._write()
 
-    def epsilon(self) -> float:
-        return float(RdpAccountant().compose(_event(self.load)).get_epsilon(self.delta))
+    def spend_step(self, rate: float, multiplier: float) -> None:
+        self._steps[rate, multiplier] += 1
+        self._sampled += _divergences(rate, multiplier)
+        self._write()
+
+    def epsilon(self, *step: float) -> float:
+        """So far, or after one more `step` with that rate and multiplier."""
+        sampled = self._sampled + (_divergences(*step) if step else 0)
+        return _epsilon(self.load, sampled, self.delta) if self.load or self._steps or step else 0.0
 
     def state_dict(self) -> dict[str, Any]:
-        return {"load": self.load}
+        steps = [[*kind, count] for kind, count in self._steps.items()]
+        return {"load": self.load, "steps": steps, "samples": self.samples}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if self._journal and state["load"] > self.load:  # a journal that was kept is never behind
+        if self._raise_to(Spent.model_validate(state)) and self._journal:  # one that was kept is never behind
             logging.getLogger(__name__).warning(
                 "this node's privacy.json is missing or older than its saved state, "
                 "so epsilon leaves out any round that was run after the state was saved"
             )
-        self.load = max(self.load, state["load"])
+            self._write()
+
+    def _raise_to(self, spent: Spent) -> bool:
+        """Returns whether the account was behind."""
+        missing = Counter({(rate, noise): count for rate, noise, count in spent.steps}) - self._steps
+        was_behind = bool(missing) or spent.load > self.load
+        self.load, self._steps = max(self.load, spent.load), self._steps + missing
+        self._sampled += sum(count * _divergences(*kind) for kind, count in missing.items())
+        self.samples = spent.samples if self.samples is None else self.samples
+        return was_behind
+
+    def _write(self) -> None:
+        if self._journal:
+            self._journal.write(self.state_dict())
+
+
+def require_reachable(epsilon: float, delta: float) -> None:
+    """With some room for steps: at the accountant's floor itself, the noise would be endless."""
+    if epsilon < (least := 1.1 * _epsilon(0.0, 0.0, delta)):
+        raise InputError(
+            f"privacy.epsilon: no noise reaches {epsilon:g} at delta = {delta:g}. "
+            f"Raise epsilon to {math.ceil(1000 * least) / 1000:g} or more, or raise delta."
+        )
 
 
 def affordable(epsilon: float, delta: float) -> float:
     """The highest load that stays within (ε, δ)."""
-    multiplier = dp_accounting.calibrate_dp_mechanism(
-        RdpAccountant,
-        dp_accounting.GaussianDpEvent,
-        epsilon,
-        delta,
-        dp_accounting.LowerEndpointAndGuess(1e-4, 1.0),
-    )
-    return (1 - 1e-9) / multiplier**2  # less what rounding may add over the rounds
+    return _least_noise(lambda multiplier: _epsilon(multiplier**-2, 0.0, delta), epsilon) ** -2
 
 
-def _event(load: float) -> dp_accounting.DpEvent:
-    return dp_accounting.GaussianDpEvent(1 / math.sqrt(load)) if load else dp_accounting.NoOpDpEvent()
+@lru_cache
+def noise_for(epsilon: float, delta: float, load: float, rate: float, steps: int) -> float:
+    """The least multiplier with which so many steps, on top of `load`, stay within (ε, δ)."""
+    return _least_noise(lambda noise: _epsilon(load, steps * _divergences(rate, noise), delta), epsilon)
+
+
+def _least_noise(spent: Callable[[float], float], epsilon: float) -> float:
+    def excess(log: float) -> float:
+        return math.log(max(spent(math.exp(log)), 1e-300) / epsilon)
+
+    return math.exp(optimize.brentq(excess, *_LOGS, xtol=1e-5) + 1e-4)  # on the safe side of the root
+
+
+@lru_cache
+def _divergences(rate: float, multiplier: float) -> np.ndarray:
+    return _RDP.compute_rdp(q=rate, noise_multiplier=multiplier, steps=1, orders=ORDERS.tolist()).clip(0)
+
+
+def _epsilon(load: float, sampled: np.ndarray | float, delta: float) -> float:
+    with warnings.catch_warnings(action="ignore"):  # that more orders might give a lower bound
+        epsilon, _ = _RDP.get_privacy_spent(orders=ORDERS, rdp=ORDERS * load / 2 + sampled, delta=delta)
+    return max(0.0, float(epsilon))

@@ -2,20 +2,18 @@
 
 import copy
 import math
-import os
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from decentralized.algorithms.hooks import Step, Update
 from decentralized.algorithms.parts import Context, Part
+from decentralized.algorithms.privacy.secret import add_noise
 from decentralized.algorithms.privacy.settings import PrivacySettings
 from decentralized.errors import InputError
 
 _FEWEST = 5  # recent values that make a quantile
-_CHUNK = 2**16  # coordinates that get their noise at once
 
 
 class Clip(Part):
@@ -42,7 +40,7 @@ class Clip(Part):
 
 
 class Noise(Clip):
-    """u ← clip(u, C) + N(0, (sC)²).
+    """u ← clip(u, C) + N(0, (sC)²). Other data can move u by 2C, so the mechanism's multiplier is s / 2.
 
     With a target ε, each round takes an equal share of what is left. Rounds that a crash repeats thus
     make the later ones noisier, and once nothing is left the node's steps are undone.
@@ -69,11 +67,8 @@ class Noise(Clip):
         self._noise = self.settings.noise or self._share_of_budget(update.round)
         if self._noise is None:
             return None
-        self.account.spend(self._noise)
-        trained = self.clipped(update)
-        for piece in trained.split(_CHUNK):
-            piece.add_(secret_normal(len(piece)), alpha=self._noise * self.settings.clip)
-        return update.rebuilt(trained.float())
+        self.account.spend(self._noise / 2)
+        return update.rebuilt(add_noise(self.clipped(update), self._noise * self.settings.clip).float())
 
     def metrics(self) -> dict[str, float]:
         noise = {"noise": self._noise} if self._noise else {}
@@ -83,15 +78,6 @@ class Noise(Clip):
         assert self._budget and self.context.rounds
         left, rounds = self._budget - self.account.load, self.context.rounds - round + 1
         return 2 * math.sqrt(rounds / left) if rounds > 0 and left > 1e-9 * self._budget else None
-
-
-def secret_normal(count: int) -> Tensor:
-    """Box-Muller on the operating system's cryptographic source, which no seed or saved state reproduces."""
-    pairs = -(-count // 2)
-    bits = np.frombuffer(os.urandom(16 * pairs), np.uint64) >> np.uint64(12)
-    first, second = torch.from_numpy((bits + 0.5) * 2.0**-52).view(2, pairs)
-    radius, angle = first.log_().mul_(-2).sqrt_(), second.mul_(2 * math.pi)
-    return torch.cat([radius * angle.cos(), radius * angle.sin()])[:count]
 
 
 class Gate(Part):

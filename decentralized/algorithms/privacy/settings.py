@@ -1,7 +1,7 @@
 """The `[privacy]` table."""
 
 from importlib.util import find_spec
-from typing import Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -10,19 +10,33 @@ from decentralized.settings import Settings
 
 
 class PrivacySettings(Settings):
-    clip: float | None = Field(None, gt=0)  # C, the longest that a round's update may be
-    noise: float | None = Field(None, ge=1e-6, le=1e6)  # the deviation of each coordinate's noise, over C
-    epsilon: float | None = Field(None, ge=1e-3, le=1e6)  # for the whole run, in place of `noise`
+    unit: Literal["node", "example"] = "node"
+    """What the noise hides: each training example, or all of a node's data at once."""
+    epsilon: float | None = Field(None, ge=1e-3, le=1e6)
+    """The most privacy that a node may spend in the whole run, from which the noise follows."""
     delta: float = Field(1e-5, ge=1e-30, lt=1)
+    """The δ at which ε is stated, which should be well under one over the number of examples."""
+    clip: float | None = Field(None, gt=0)
+    """The longest that an example's gradient may be (1 in an experiment), or for a node a round's update."""
+    noise: float | None = Field(None, ge=1e-6, le=1e6)
+    """In place of `epsilon`: the deviation of the noise on each coordinate, as a multiple of `clip`."""
 
-    audit: bool = False  # log what each update reveals
-    gate: float | None = None  # withhold an update whose leakage is higher
-    gate_quantile: float | None = Field(None, gt=0, lt=1)  # or higher than this share of the recent ones
+    audit: bool = False
+    """Log what each update reveals."""
+    gate: float | None = None
+    """Withhold an update whose `leakage` is higher than this."""
+    gate_quantile: float | None = Field(None, gt=0, lt=1)
+    """Withhold an update whose `leakage` is higher than this quantile of the last rounds' values."""
     gate_window: int = Field(50, ge=5, le=10_000)
+    """How many rounds `gate_quantile` looks back."""
+
+    @property
+    def per_example(self) -> bool:
+        return self.unit == "example"
 
     @property
     def noisy(self) -> bool:
-        return bool(self.noise or self.epsilon)
+        return bool(self.noise or self.epsilon or self.per_example)
 
     @property
     def gated(self) -> bool:
@@ -37,17 +51,34 @@ class PrivacySettings(Settings):
             return {"audit": "privacy.gate"}
         return {"audit": "privacy.audit"} if self.audit else {}
 
+    def describe(self) -> dict[str, Any]:
+        """What nodes, and the lives of one node, must agree on. Saved states name no unit for a node's."""
+        return self.model_dump(exclude_none=True, exclude=None if self.per_example else {"unit"})
+
+    def check_run(self, rounds: int | None) -> None:
+        if not self.noisy:
+            return
+        from decentralized.algorithms.privacy.account import require_reachable  # it takes a second to import
+
+        if self.epsilon:
+            require_reachable(self.epsilon, self.delta)
+        if self.epsilon and not (rounds or self.per_example):
+            raise InputError("privacy.epsilon is spread over the run, so join needs the number of rounds")
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.noise and self.epsilon:
             raise InputError("privacy.epsilon: give it or privacy.noise, not both: each decides the other")
-        if self.noisy and not self.clip:
-            raise InputError("privacy.clip: missing. Noise hides an update only if its length is bounded.")
+        if self.noisy and not (self.clip or self.per_example):
+            raise InputError(
+                "privacy.clip: missing. Noise hides a node's update only if its length is bounded. "
+                "To hide each example, which leaves a far better model, set privacy.unit = 'example'."
+            )
         if self.noisy and self.gated:
             raise InputError(
                 "privacy.gate would void the guarantee of the noise: whether an update is withheld depends "
                 "on the data, and the neighbours see it. To measure only, set privacy.audit = true."
             )
-        if self.noisy and not find_spec("dp_accounting"):
-            raise InputError("privacy: noise needs an accountant. Run: pip install 'decentralized[privacy]'")
+        if self.noisy and not find_spec("opacus"):
+            raise InputError("privacy: noise needs Opacus. Run: pip install 'decentralized[privacy]'")
         return self

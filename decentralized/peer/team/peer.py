@@ -71,13 +71,13 @@ class TeamPeer:
         given = as_numbers(metrics or {}, "peer.sync")
         self._call("sync", lambda peer, heard: peer.sync(pooled([(1, each) for each in heard])), given)
 
-    def average(self, samples: float = 1, **metrics: Any) -> dict[str, float]:
+    def average(self, samples: float = 1, *, public: bool = False, **metrics: Any) -> dict[str, float]:
         """Over the samples of all ranks of all nodes."""
         if not (isinstance(samples, Real) and 0 <= float(samples) < math.inf):
             raise InputError(f"peer.average: samples should be a number from 0, not {samples!r:.60}")
 
         def act(peer: Any, heard: list[Any]) -> dict[str, float]:
-            return peer.average(sum(weight for weight, _ in heard), **pooled(heard))
+            return peer.average(sum(weight for weight, _ in heard), public=public, **pooled(heard))
 
         means = self._call("average", act, [float(samples), as_numbers(metrics, "peer.average")])
         return self._team.calls.crew.tell(means)

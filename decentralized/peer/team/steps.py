@@ -83,6 +83,7 @@ def _before_load(layer: nn.Module, *_: Any) -> None:
 def refuse_acting_on_steps(settings: PeerSettings, callbacks: Sequence[Callback]) -> None:
     """The gossip has the weights only between rounds, and only at the first rank."""
     found = ["privacy.gate"] if settings.privacy and settings.privacy.gated else []
+    found += ["privacy.unit = 'example'"] if settings.privacy and settings.privacy.per_example else []
     for registry in REGISTRIES:
         chosen = getattr(settings, registry.table)
         only_reads = chosen is settings.sharing and chosen.part.common

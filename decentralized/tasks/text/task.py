@@ -23,7 +23,7 @@ from decentralized.tasks.workload import Recipe
 
 class Tuning(SampleTask):
     recipe: Recipe[TextTables]
-    few, few_for_a_metric = 2, 32
+    few, few_for_a_metric, at_once = 2, 32, 8
 
     def _build_model(self) -> Module:
         tables, loaded = self.recipe.tables, self.recipe.loaded
@@ -43,6 +43,19 @@ class Tuning(SampleTask):
         optimizer.step()
         return loss.detach()
 
+    def predict(self, rows: np.ndarray) -> tuple[Tensor, Tensor]:
+        return self._train.batch(rows).predict(self.model)
+
+    def examples(self) -> Sequence[Sequence[int]]:
+        return self._train.texts
+
+    def losses(self, rows: np.ndarray) -> Tensor:
+        """A causal model's is the mean over the row's own tokens."""
+        if self._classes is not None:
+            return super().losses(rows)
+        counts = [self._train.length(row) - 1 for row in rows]
+        return self._losses_of(*(tensor.split(counts) for tensor in self.predict(rows)))
+
     def score(self, model: Module, tokens: Tokens) -> dict[str, float]:
         if not len(tokens):
             return {}
@@ -57,10 +70,9 @@ class Tuning(SampleTask):
 
     def audit(self, before: Tensor, after: Tensor) -> dict[str, float]:
         """What the move from `before` to `after` gives away about the batches of the last `train`."""
-        steps = range(max(self._step - self.steps, 0), self._step)
-        if not steps:
+        if not any(map(len, self.drawn)):
             return {}
-        rows = np.unique(np.concatenate([self.batches.at(step) for step in steps]))
+        rows = np.unique(np.concatenate(self.drawn))
         with observing(self.model, self._device):
             return audit(self.model, list(self._train.by_length(rows)), before, after)
 

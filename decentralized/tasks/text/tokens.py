@@ -1,6 +1,7 @@
 """Texts as tokens, and a model's predictions for a batch of them."""
 
 from collections.abc import Callable, Iterator
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,7 +35,9 @@ class Tokens:
 
     def __init__(self, samples: Samples, base: Base, device: torch.device) -> None:
         causal = base.settings.objective == "causal"
-        self._ids = list((_windows if causal else _beginnings)(samples, base))
+        texts = list(filter(None, (_windows if causal else _beginnings)(samples, base)))
+        self._ids = [row for text in texts for row in text]
+        self.texts = [range(*ends) for ends in pairwise(accumulate(map(len, texts), initial=0))]  # their rows
         self._labels = None if causal else torch.from_numpy(samples.y[samples.rows])
         self.rows = np.arange(len(self._ids))
         self._padding, self._device = base.padding, device
@@ -52,9 +55,9 @@ class Tokens:
 
     def by_length(self, rows: np.ndarray | None = None) -> Iterator[Batch]:
         """`rows`, or all, in batches that need next to no padding."""
-        waiting = np.array(sorted(range(len(self)) if rows is None else rows, key=self._length, reverse=True))
+        waiting = np.array(sorted(range(len(self)) if rows is None else rows, key=self.length, reverse=True))
         while len(waiting):
-            taken, waiting = np.split(waiting, [max(1, TOKENS_AT_ONCE // self._length(waiting[0]))])
+            taken, waiting = np.split(waiting, [max(1, TOKENS_AT_ONCE // self.length(waiting[0]))])
             yield self.batch(taken)
 
     def shuffle_targets(self, rng: np.random.Generator) -> None:
@@ -64,21 +67,21 @@ class Tokens:
         else:
             self._labels = self._labels[rng.permutation(len(self))]
 
-    def _length(self, row: int) -> int:
+    def length(self, row: int) -> int:
         return len(self._ids[row])
 
 
-def _beginnings(samples: Samples, base: Base) -> Iterator[np.ndarray]:
+def _beginnings(samples: Samples, base: Base) -> Iterator[list[np.ndarray]]:
     for ids in _encode(samples, base, truncation=True, max_length=base.settings.max_length):
-        yield np.array(ids or [base.padding], np.int32)
+        yield [np.array(ids or [base.padding], np.int32)]
 
 
-def _windows(samples: Samples, base: Base) -> Iterator[np.ndarray]:
+def _windows(samples: Samples, base: Base) -> Iterator[list[np.ndarray]]:
     """They overlap by one token, so that each is predicted once. A text ends with the token that says so."""
     end, length = base.tokenizer.eos_token_id, base.settings.max_length
     for ids in _encode(samples, base, verbose=False):
         whole = np.array(ids if end is None or ids[-1:] == [end] else [*ids, end], np.int32)
-        yield from (whole[start : start + length] for start in range(0, len(whole) - 1, length - 1))
+        yield [whole[start : start + length] for start in range(0, len(whole) - 1, length - 1)]
 
 
 def _encode(samples: Samples, base: Base, **options: Any) -> Iterator[list[int]]:
