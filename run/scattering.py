@@ -31,13 +31,13 @@ def fashion_mnist() -> list[tuple[np.ndarray, np.ndarray]]:
 
 
 def transform(images: np.ndarray) -> np.ndarray:
-    """81 channels of 7 × 7, as one vector of length 1 for each image."""
+    """81 channels of 7 × 7, as one vector of length 10 for each image, so that a bias adds little."""
     pixels = torch.tensor(images).reshape(-1, 1, SIDE, SIDE) / 255
     fine = edges(pixels, 0)
     channels = torch.cat([blurred(each) for each in (pixels, fine, edges(pixels, 1), edges(fine, 1))], 1)
     channels = functional.instance_norm(channels.sqrt(), eps=1e-8)
     channels -= 0.8 * channels.mean(1, keepdim=True)  # the outline, which every channel repeats
-    return functional.normalize(channels.flatten(1)).half().numpy()
+    return (10 * functional.normalize(channels.flatten(1))).half().numpy()
 
 
 def edges(maps: Tensor, octave: int) -> Tensor:

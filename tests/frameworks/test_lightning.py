@@ -127,7 +127,7 @@ def test_a_checkpoint_with_no_gossip_is_refused():
 
 
 def test_more_steps_than_lightning_expects_do_not_outlast_the_privacy_budget():
-    pytest.importorskip("dp_accounting")
+    pytest.importorskip("opacus")
 
     class Twice(Manual):
         def training_step(self, x):

@@ -57,7 +57,7 @@ def trainer_for(model, folder, *callbacks, **arguments):
 @pytest.mark.parametrize(("step", "rounds_shown"), [(4, 4), (3, 5)])
 def test_a_just_in_time_checkpoint_keeps_the_account_wherever_it_is_moved(step, rounds_shown):
     """The Trainer takes one more step after that checkpoint, so a round may be shown twice."""
-    pytest.importorskip("dp_accounting")
+    pytest.importorskip("opacus")
     whole, first, second = (GossipCallback(2, privacy=NOISE) for _ in range(3))
     trainer_for(Net(), "whole", whole, max_steps=2 * rounds_shown).train()
     trainer = trainer_for(Net(), "first", first, enable_jit_checkpoint=True)
@@ -109,7 +109,7 @@ def test_nodes_find_their_batch_sizes_and_end_with_one_model():
 
 
 def test_a_smaller_batch_does_not_outlast_the_privacy_budget():
-    pytest.importorskip("dp_accounting")
+    pytest.importorskip("opacus")
     gossip = GossipCallback(2, privacy={"clip": 1.0, "epsilon": 8.0})
     trainer = trainer_for(Net(fits=3), "out", gossip, auto_find_batch_size=True, max_steps=-1)
     with pytest.raises(InputError, match="Pass rounds=16"):

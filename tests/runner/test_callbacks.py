@@ -168,7 +168,7 @@ def test_everything_at_once_resumes_bit_for_bit(launched, tmp_path):
 
 
 def test_the_command_states_epsilon_counts_repeated_rounds_and_writes_a_profile(cli, launched, tmp_path):
-    pytest.importorskip("dp_accounting")
+    pytest.importorskip("opacus")
     run = {**LINE, "rounds": 8, "checkpoint.every": 5, "privacy.clip": 0.1, "privacy.noise": 20}
     first = launched(run)
     forget_the_end(tmp_path / "run")

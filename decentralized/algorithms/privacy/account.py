@@ -22,7 +22,8 @@ from decentralized.algorithms.privacy.wrapped import import_opacus
 from decentralized.errors import InputError
 
 _RDP = import_opacus().accountants.analysis.rdp
-ORDERS = np.unique([*(1 + np.geomspace(0.02, 8, 50)), *np.geomspace(9, 1024, 48).round()])
+_WHOLE_ORDERS = np.array([*range(2, 25), *np.geomspace(28, 1024, 18).round()])
+ORDERS = np.union1d(1 + np.geomspace(0.02, 1000, 120), _WHOLE_ORDERS)
 _LOGS = math.log(1e-6), math.log(1e12)  # of the noise multipliers that a search may find
 
 
@@ -120,7 +121,12 @@ def _least_noise(spent: Callable[[float], float], epsilon: float) -> float:
 
 @lru_cache
 def _divergences(rate: float, multiplier: float) -> np.ndarray:
-    return _RDP.compute_rdp(q=rate, noise_multiplier=multiplier, steps=1, orders=ORDERS.tolist()).clip(0)
+    """Opacus's series for other orders than whole ones may fail or never end. (α − 1) times the divergence
+    is convex in α, so a straight line bounds it in between. So does the step with no sampling.
+    """
+    whole = _RDP.compute_rdp(q=rate, noise_multiplier=multiplier, steps=1, orders=_WHOLE_ORDERS.tolist())
+    between = np.interp(ORDERS, [1, *_WHOLE_ORDERS], [0, *(whole * (_WHOLE_ORDERS - 1))]) / (ORDERS - 1)
+    return between.clip(0, ORDERS / (2 * multiplier**2))
 
 
 def _epsilon(load: float, sampled: np.ndarray | float, delta: float) -> float:

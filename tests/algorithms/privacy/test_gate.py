@@ -62,6 +62,6 @@ def test_a_quantile_gate_withholds_what_stands_out_from_the_recent_values():
 
 
 def test_the_audit_sees_the_update_after_the_noise():
-    pytest.importorskip("dp_accounting")
+    pytest.importorskip("opacus")
     network = run({"audit": True, "clip": 1e-3, "noise": 1e4}, with_a_secret, 1)
     assert network.notes[0].rounds[0]["leakage"] > 0.1

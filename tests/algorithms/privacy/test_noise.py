@@ -14,7 +14,7 @@ from decentralized.peer.settings import PeerSettings
 from decentralized.runner.experiment import Experiment
 from tests.network import Network, Quadratics, Vector
 
-pytest.importorskip("dp_accounting")
+pytest.importorskip("opacus")
 
 ACCOUNT = "nodes/0/privacy.json"
 

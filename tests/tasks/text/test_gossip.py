@@ -45,7 +45,7 @@ def test_nodes_with_different_bases_refuse_each_other(task, base, method):
 
 
 def test_privacy_noise_takes_token_recovery_down_to_chance(prepared, tiny, tmp_path):
-    pytest.importorskip("dp_accounting")
+    pytest.importorskip("opacus")
     tiny.write_texts(tmp_path / "wide.jsonl", {"a": tiny.WORDS[:500], "b": tiny.WORDS[500:]})
     train = {"optimizer": "sgd", "local_steps": 3}
     workload = prepared(nodes=2, data={"path": "wide.jsonl"}, adapter={"embeddings": True}, train=train)

@@ -1,0 +1,191 @@
+import itertools
+import json
+from operator import itemgetter
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from scipy import stats
+from torch import nn
+
+import decentralized
+from decentralized import join, simulate
+from decentralized.errors import InputError, NodeError
+
+pytest.importorskip("opacus")
+
+from opacus.utils.batch_memory_manager import BatchMemoryManager
+
+from analysis.canaries import audit
+from tests.algorithms.privacy.loops import BATCHES, epoch, plain, weights, wrapped
+
+pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook")
+
+
+def alone(script, **options):
+    return simulate(script, 1, **options)[0]
+
+
+def steps_in(out, node=0):
+    return json.loads((out / f"nodes/{node}/privacy.json").read_text())["steps"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"grad_sample_mode": "ghost"}, {"clipping": "per_layer", "max_grad_norm": [1, 1]}],
+    ids=str,
+)
+def test_a_wrapped_loop_is_private_without_asking_and_ends_with_one_model(options, tmp_path):
+    def script():
+        model, optimizer, *loss, loader = wrapped(**options)
+        with join(model, optimizer, local_steps=2) as peer:
+            for _ in range(5):
+                epoch(model, optimizer, loader, *loss)
+        x, y = loader.dataset.tensors
+        return weights(model), float((model(x).argmax(1) == y).float().mean()), peer.epsilon
+
+    (first, accuracy, epsilon), (second, *_) = simulate(script, 2, out=(out := tmp_path / "run"))
+    assert torch.equal(first, second) and accuracy > 0.8
+    assert steps_in(out) == [[1 / BATCHES, 1.0, 5 * BATCHES]]
+    summary = decentralized.read_run(out).summary
+    assert (summary["epsilon"], summary["privacy_unit"]) == (epsilon, "example")
+    assert load_file(out / "nodes/0/model.safetensors").keys() == {"0.weight", "0.bias"}
+
+
+def test_no_seed_repeats_the_noise_or_the_batches():
+    def script():
+        model, optimizer, loader = wrapped(nn.Linear(4, 5000), noise_multiplier=3.0, max_grad_norm=0.1)
+        before = weights(model)
+        with join(model, optimizer):
+            torch.manual_seed(0)
+            x, _ = next(iter(loader))
+            (0 * model(x).sum()).backward()
+            torch.manual_seed(0)
+            optimizer.step()
+        return (weights(model) - before) / (0.5 * 3 * 0.1 / 50), x  # lr · s · C / B
+
+    (first, batch), (second, other) = alone(script), alone(script)
+    assert stats.kstest(first, "norm").pvalue > 1e-9 and abs(np.corrcoef(first, second)[0, 1]) < 0.045
+    assert not torch.equal(batch, other) and stats.binomtest(len(batch), 200, 0.25).pvalue > 1e-9
+
+
+def test_the_parts_of_a_batch_count_as_one_step(tmp_path):
+    def script():
+        model, optimizer, loader = wrapped()
+        parts = BatchMemoryManager(data_loader=loader, max_physical_batch_size=16, optimizer=optimizer)
+        with join(model, optimizer, local_steps=2) as peer, parts as small:
+            epoch(model, optimizer, small)
+        return peer.round
+
+    assert alone(script, out=tmp_path / "run") == 2 and steps_in(tmp_path / "run") == [[0.25, 1.0, BATCHES]]
+
+
+@pytest.mark.parametrize("rounds", [3, None])
+def test_steps_stop_counting_when_the_target_is_spent(rounds, caplog):
+    def script():
+        model, optimizer, loader = wrapped(noise_multiplier=2.0)
+        optimizer.param_groups[0] |= {"momentum": 0.9, "weight_decay": 0.1}
+        seen = []
+        with join(model, optimizer, local_steps=BATCHES, rounds=rounds, privacy={"epsilon": 2}) as peer:
+            for _ in range(5):
+                epoch(model, optimizer, loader)
+                seen.append(weights(model))
+        return peer.epsilon, seen
+
+    epsilon, seen = alone(script)
+    assert (1.999 if rounds else 1.8) < epsilon <= 2
+    assert not torch.equal(seen[0], seen[1]) and torch.equal(seen[2], seen[4])
+    assert caplog.text.count("has spent privacy.epsilon") == 1
+
+
+def test_a_rewind_and_an_older_state_leave_the_account_as_it_is():
+    def first():
+        model, optimizer, loader = wrapped()
+        with join(model, optimizer, local_steps=2) as peer:
+            epoch(model, optimizer, loader)
+            early, snapshot, state = peer.epsilon, peer.snapshot(), peer.state_dict()
+            epoch(model, optimizer, loader)
+            late = peer.epsilon
+            peer.rewind(snapshot)
+            peer.load_state_dict(state)
+            assert early < late == peer.epsilon
+        return early, state
+
+    early, state = alone(first)
+    assert alone(lambda: join(*wrapped()[:2], state=state).epsilon) == early
+
+
+@pytest.mark.parametrize("checkpoint", [None, {"every": 1}], ids=["automatic", "asked for"])
+def test_every_step_of_every_life_is_in_the_account(checkpoint, tmp_path):
+    taken, counts = [], []
+
+    def script():
+        model, optimizer, loader = wrapped()
+        optimizer.original_optimizer.register_step_post_hook(lambda *_: taken.append(decentralized.rank()))
+        with join(model, optimizer, local_steps=2, rounds=12, checkpoint=checkpoint, samples=200) as peer:
+            counts.append(peer.mean_samples)
+            while not peer.done:
+                epoch(model, optimizer, loader)
+                decentralized.sleep(1)
+                peer.checkpoint()
+
+    simulate(
+        script, 2, out=tmp_path / "run", simulation={"crashes": [{"node": 1, "at": 2.5, "restart": 3.5}]}
+    )
+    assert [steps_in(tmp_path / "run", node)[0][2] for node in (0, 1)] == [taken.count(0), taken.count(1)]
+    assert len(counts) == 3 and len(set(counts)) == 1 and 0 < abs(counts[0] - 200) < 100
+
+
+def reused(model, optimizer, loader):
+    epoch(model, optimizer, itertools.islice(itertools.cycle(loader), BATCHES + 1))
+
+
+def inner(model, optimizer, loader):
+    epoch(model, optimizer, loader)
+    optimizer.original_optimizer.step()
+
+
+def normalized():
+    return nn.Sequential(nn.Linear(4, 2), nn.BatchNorm1d(2, affine=False))
+
+
+@pytest.mark.parametrize(
+    ("make", "loop", "reason"),
+    [
+        (plain, epoch, "Before join, call model, optimizer, loader = opacus"),
+        (lambda: wrapped(poisson_sampling=False), epoch, "no new batch from Opacus's Poisson sampler"),
+        (lambda: (*wrapped()[:2], plain()[2]), epoch, "no new batch"),
+        (wrapped, reused, "no new batch"),
+        (wrapped, inner, "has passed Opacus by"),
+        (wrapped, lambda m, _, data: epoch(m, torch.optim.Adam(m.parameters()), data), "Adam has passed"),
+        (lambda: wrapped(noise_multiplier=0.0), epoch, "there is no guarantee"),
+        (lambda: wrapped(normalized()), epoch, r"layer 1 \(BatchNorm1d\): it mixes the examples"),
+        (lambda: itemgetter(0, 1, 3)(wrapped(grad_sample_mode="ghost")), epoch, "were not clipped"),
+        (lambda: wrapped(max_grad_norm=2.0), epoch, "Opacus clips to max_grad_norm = 2"),
+    ],
+)
+def test_what_would_make_epsilon_false_is_refused(make, loop, reason):
+    def script():
+        model, optimizer, loader = make()
+        with join(model, optimizer, privacy={"unit": "example", "clip": 1}):
+            loop(model, optimizer, loader)
+
+    with pytest.raises((InputError, NodeError), match=reason):
+        alone(script)
+
+
+@pytest.mark.parametrize("privacy", [None, {"unit": "node", "clip": 1, "noise": 1}], ids=["example", "node"])
+def test_scores_are_pooled_only_if_they_are_declared_public(privacy):
+    def script():
+        with join(*wrapped()[:2], privacy=privacy) as peer:
+            with pytest.raises(InputError, match="public=True"):
+                peer.average(accuracy=peer.id)
+            return peer.average(accuracy=peer.id, public=True)
+
+    assert simulate(script, 2) == [{"accuracy": 0.5}] * 2
+
+
+def test_canaries_prove_less_than_the_claim_and_more_without_the_noise():
+    noisy, bare = (audit(privacy, 20_000, seed=0) for privacy in ({"epsilon": 3}, {"noise": 1e-6}))
+    assert 0.2 < noisy["proved"] < noisy["claimed"] <= 3 < bare["proved"]
