@@ -98,8 +98,21 @@ def test_nodes_end_with_one_model_and_resume_to_its_bits(kind):
     whole = decentralized.simulate(script, 2)
     assert whole[0] == whole[1] and whole[0][0] == 2 and whole[0][1] != fit(kind).bits()
     assert torch.load("saved1/epoch=0.ckpt", weights_only=True)["decentralized"]["round"] == 1
+    assert Net.load_from_checkpoint("saved1/epoch=1.ckpt").bits() == whole[0][1]
     assert decentralized.simulate(lambda: script("0"), 2) == whole
     assert decentralized.simulate(lambda: script("1"), 2) == whole  # with no step left
+
+
+def test_a_finished_run_goes_on_from_its_last_checkpoint_as_if_it_had_not_ended():
+    def script(folder, epochs, resume=None):
+        saver = ModelCheckpoint(f"{folder}{decentralized.rank()}", save_last=True)
+        last = resume and f"{resume}{decentralized.rank()}/last.ckpt"
+        return fit(Net, GossipCallback(3), saver, max_epochs=epochs, resume=last).bits()
+
+    short = decentralized.simulate(lambda: script("short", 1), 2)
+    assert Net.load_from_checkpoint("short1/last.ckpt").bits() == short[0]
+    whole = decentralized.simulate(lambda: script("whole", 2), 2)
+    assert decentralized.simulate(lambda: script("longer", 2, "short"), 2) == whole
 
 
 def test_layers_that_a_finetuning_callback_unfreezes_are_shared():
@@ -184,3 +197,22 @@ def test_a_sampler_that_deals_the_data_out_among_the_nodes_still_does():
         lambda: DataLoader(ROWS, 6, sampler=DistributedSampler(ROWS, 2, decentralized.rank()))
     )
     assert sorted(shares[0] + shares[1]) == sorted(ROWS[:, 0].tolist())
+
+
+def test_a_moving_average_after_the_callback_still_gives_one_model():
+    first, second = decentralized.simulate(
+        lambda: fit(Net, GossipCallback(3), L.callbacks.EMAWeightAveraging(decay=0.9)), 2
+    )
+    assert first.bits() == second.bits()
+
+
+def test_the_last_checkpoint_counts_the_privacy_of_the_last_exchange():
+    def script():
+        gossip = GossipCallback(3, sharing="broadcast", privacy={"clip": 1.0, "noise": 2.0})
+        fit(Net, gossip, ModelCheckpoint(f"saved{decentralized.rank()}", "one"), max_epochs=1)
+        return gossip.peer.state_dict()["noise"]["account"]
+
+    assert (
+        decentralized.simulate(script, 2)[0]
+        == torch.load("saved0/one.ckpt")["decentralized"]["noise"]["account"]
+    )

@@ -34,6 +34,11 @@ class PrivacySettings(Settings):
     def per_example(self) -> bool:
         return self.unit == "example"
 
+    secure: bool = False
+    """Secure aggregation: nodes learn only sums of their updates."""
+    contributors: int = Field(3, ge=3)
+    """With `secure`, the fewest nodes whose updates make a sum."""
+
     @property
     def noisy(self) -> bool:
         return bool(self.noise or self.epsilon or self.per_example)
@@ -52,8 +57,9 @@ class PrivacySettings(Settings):
         return {"audit": "privacy.audit"} if self.audit else {}
 
     def describe(self) -> dict[str, Any]:
-        """What nodes, and the lives of one node, must agree on. Saved states name no unit for a node's."""
-        return self.model_dump(exclude_none=True, exclude=None if self.per_example else {"unit"})
+        """What nodes, and the lives of one node, must agree on. Older states lack the keys left out here."""
+        idle = ["unit"] * (not self.per_example) + ["secure", "contributors"] * (not self.secure)
+        return self.model_dump(exclude_none=True, exclude=set(idle))
 
     def check_run(self, rounds: int | None) -> None:
         if not self.noisy:
