@@ -50,6 +50,8 @@ class GossipCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
     ) -> None:
         control.should_training_stop |= bool(self._member and self._member.must_stop)
+        if self._member and self._member.is_dp_sgd:  # the Trainer's own call leaves Opacus's sums
+            given["optimizer"].zero_grad()
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any

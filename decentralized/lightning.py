@@ -148,7 +148,8 @@ class GossipCallback(Callback):
             return  # they go on where they were
         for loader in loaders:
             self._member.seeds.move_order(loader)
-        if self._member.seeds.offset and all(isinstance(loader, DataLoader) for loader in loaders):
+        is_stale = self._member.seeds.offset or self._member.is_dp_sgd
+        if is_stale and all(isinstance(loader, DataLoader) for loader in loaders):
             assert loop._data_fetcher is not None
             iter(loop._data_fetcher)
 

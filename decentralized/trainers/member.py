@@ -38,6 +38,10 @@ class Member:
     def privacy(self) -> PrivacySettings | None:
         return getattr(getattr(self.peer, "_settings", None), "privacy", None)
 
+    @property
+    def is_dp_sgd(self) -> bool:
+        return bool(self.privacy and self.privacy.per_example)
+
     def rounds_in(self, steps: int | None) -> int | None:
         is_sound = isinstance(self._local_steps, int) and self._local_steps > 0  # else `join` words it
         return max(1, steps // self._local_steps) if steps and is_sound else None

@@ -216,3 +216,31 @@ def test_the_last_checkpoint_counts_the_privacy_of_the_last_exchange():
         decentralized.simulate(script, 2)[0]
         == torch.load("saved0/one.ckpt")["decentralized"]["noise"]["account"]
     )
+
+
+def test_a_module_that_opacus_has_wrapped_keeps_its_account_through_a_resume():
+    opacus = pytest.importorskip("opacus")
+
+    class Private(Net):
+        def configure_optimizers(self):
+            _, optimizer, self.loader = opacus.PrivacyEngine().make_private(
+                module=self,
+                optimizer=super().configure_optimizers(),
+                data_loader=DataLoader(ROWS, 12),
+                noise_multiplier=1.0,
+                max_grad_norm=1.0,
+                wrap_model=False,
+            )
+            return optimizer
+
+        def train_dataloader(self):
+            return self.loader
+
+    def epsilon(epochs, resume=None):
+        gossip, saver = GossipCallback(2), ModelCheckpoint("saved", "{epoch}", save_top_k=-1)
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        trainer = L.Trainer(callbacks=[gossip, saver], max_epochs=epochs, accelerator="cpu", **quiet)
+        trainer.fit(Private(), ckpt_path=resume)
+        return gossip.peer.epsilon
+
+    assert 0 < epsilon(1) < epsilon(3, resume="saved/epoch=0.ckpt") == pytest.approx(epsilon(3))

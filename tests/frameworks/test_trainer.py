@@ -163,3 +163,29 @@ def test_a_new_trainer_goes_on_in_the_folder_of_one_that_was_interrupted():
         trainer_for(Net(), "out", first, Interrupt(), save_strategy="steps", save_steps=4).train()
     trainer_for(Net(), "out", second, save_strategy="steps").train(True)
     assert (first.peer.round, second.peer.round) == (2, 4)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_model_that_opacus_has_wrapped_keeps_its_account_through_a_resume():
+    opacus = pytest.importorskip("opacus")
+
+    class Private(torch.nn.Sequential):
+        def forward(self, x):
+            return {"loss": super().forward(x).square().mean()}
+
+    def epsilon(steps, resume=None):
+        model, gossip = Private(torch.nn.Linear(4, 2)), GossipCallback(2)
+        _, optimizer, loader = opacus.PrivacyEngine().make_private(
+            module=model,
+            optimizer=torch.optim.SGD(model.parameters(), lr=0.1),
+            data_loader=torch.utils.data.DataLoader(ROWS, 16),
+            noise_multiplier=1.0,
+            max_grad_norm=1.0,
+            wrap_model=False,
+        )
+        trainer = trainer_for(model, "out", gossip, max_steps=steps, save_strategy="steps", save_steps=3)
+        trainer.optimizer, trainer.get_train_dataloader = optimizer, lambda: loader
+        trainer.train(resume)
+        return gossip.peer.epsilon
+
+    assert 0 < epsilon(3) < epsilon(6, "out/checkpoint-3") == pytest.approx(epsilon(6))

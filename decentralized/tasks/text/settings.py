@@ -12,9 +12,12 @@ from decentralized.tasks.settings import LOSSES, TrainSettings
 
 
 class CorpusSettings(SplitSettings):
-    text: str | None = None  # the column or key
-    classes: list[str] | None = Field(default=None, min_length=1)  # the others are left out
-    separator: str | None = None  # the line between two samples in a plain file
+    text: str | None = None
+    """The column or key that holds the text; by default `text`, `sentence` or `content`."""
+    classes: list[str] | None = Field(default=None, min_length=1)
+    """The classes to keep; texts of any other are left out."""
+    separator: str | None = None
+    """The line between two samples of a plain file; by default a blank one."""
 
     @model_validator(mode="after")
     def _has_a_path(self) -> Self:
@@ -24,12 +27,18 @@ class CorpusSettings(SplitSettings):
 
 
 class BaseSettings(Settings):
-    name: str = Field(min_length=1)  # on the Hugging Face hub, or a folder
+    name: str = Field(min_length=1)
+    """A model on the Hugging Face hub, or a folder."""
     revision: str | None = None
+    """A branch or commit on the hub; by default `main`."""
     objective: Literal["classification", "causal"] = "classification"
-    max_length: int = Field(default=128, ge=4)  # in tokens
-    dtype: Literal["float32", "bfloat16"] = "float32"  # of the base and the head
-    dropout: bool = False  # the base's own
+    """Whether the model predicts a text's class, or each next token."""
+    max_length: int = Field(default=128, ge=4)
+    """The most tokens in a sample; a longer text is cut off, or for `causal` cut into several."""
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    """The type of the base and the head."""
+    dropout: bool = False
+    """Whether the base's own dropout is on in training."""
 
     def anchored(self, folder: Path) -> Self:
         local = folder / Path(self.name).expanduser()
@@ -39,12 +48,19 @@ class BaseSettings(Settings):
 
 class AdapterSettings(Settings):
     method: Literal["lora", "lora-frozen-a", "ia3", "prefix", "p-tuning"] = "lora"
+    """The kind of adapter that is trained."""
     rank: int = Field(default=8, gt=0, le=4096)
-    alpha: float | None = Field(default=None, gt=0)  # LoRA scales by alpha / rank; by default, by 2
+    """LoRA's rank."""
+    alpha: float | None = Field(default=None, gt=0)
+    """LoRA's effect is scaled by `alpha / rank`; by default by 2."""
     targets: list[str] | None = Field(default=None, min_length=1)
-    tokens: PositiveInt = 16  # virtual ones
+    """The layers that LoRA or IA3 adapts; by default peft's choice for the model."""
+    tokens: PositiveInt = 16
+    """The number of virtual tokens of `prefix` and `p-tuning`."""
     embeddings: bool = False
-    options: dict[str, Any] | None = None  # more arguments of peft's config
+    """Train a copy of the token embeddings too, which is large and gives tokens away."""
+    options: dict[str, Any] | None = None
+    """More arguments of peft's config, such as `lora_dropout`; a few, such as `bias`, change the base."""
 
     @property
     def virtual_tokens(self) -> int:
@@ -60,7 +76,9 @@ class AdapterSettings(Settings):
 
 class TuneSettings(TrainSettings):
     optimizer: str = "adamw"
+    """An optimizer of torch, or your own as `file.py:function`."""
     batch_size: PositiveInt = 8
+    """The number of samples in a step."""
 
     @model_validator(mode="after")
     def _predicts_classes(self) -> Self:
