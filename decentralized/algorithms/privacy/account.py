@@ -7,7 +7,6 @@ form, and are counted by their sampling rate and noise.
 
 import logging
 import math
-import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import lru_cache
@@ -82,7 +81,9 @@ class Account:
         """Returns whether the account was behind."""
         missing = Counter({(rate, noise): count for rate, noise, count in spent.steps}) - self._steps
         was_behind = bool(missing) or spent.load > self.load
-        self.load, self._steps = max(self.load, spent.load), self._steps + missing
+        counted_twice = None not in (self.samples, spent.samples) and self.samples != spent.samples
+        self.load = self.load + spent.load if counted_twice else max(self.load, spent.load)
+        self._steps += missing
         self._sampled += sum(count * _divergences(*kind) for kind, count in missing.items())
         self.samples = spent.samples if self.samples is None else self.samples
         return was_behind
@@ -130,6 +131,8 @@ def _divergences(rate: float, multiplier: float) -> np.ndarray:
 
 
 def _epsilon(load: float, sampled: np.ndarray | float, delta: float) -> float:
-    with warnings.catch_warnings(action="ignore"):  # that more orders might give a lower bound
-        epsilon, _ = _RDP.get_privacy_spent(orders=ORDERS, rdp=ORDERS * load / 2 + sampled, delta=delta)
+    divergences = ORDERS * load / 2 + sampled
+    # An endless one at each end, or Opacus would warn whenever the best order is the first or the last.
+    orders, padded = np.pad(ORDERS, 1, "edge"), np.pad(divergences, 1, constant_values=math.inf)
+    epsilon, _ = _RDP.get_privacy_spent(orders=orders, rdp=padded, delta=delta)
     return max(0.0, float(epsilon))

@@ -3,19 +3,19 @@
 from collections.abc import Iterable
 
 from torch import nn
-from torch.ao.quantization import FakeQuantizeBase, ObserverBase
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
 from decentralized.errors import InputError
 
 Named = tuple[str, nn.Module]
-_SUSPECTS = _BatchNorm | _InstanceNorm | nn.Embedding | nn.EmbeddingBag | ObserverBase | FakeQuantizeBase
+_SUSPECTS = _BatchNorm | _InstanceNorm | nn.Embedding | nn.EmbeddingBag
 
 
 def suspects(model: nn.Module) -> list[Named]:
     """Whether these leak can depend on their mode, which a loop may change at any time."""
-    return [(name, layer) for name, layer in model.named_modules() if isinstance(layer, _SUSPECTS)]
+    named = model.named_modules()
+    return [(name, layer) for name, layer in named if isinstance(layer, _SUSPECTS) or _leak(layer)]
 
 
 def refuse_leaks(layers: Iterable[Named]) -> None:
@@ -37,6 +37,6 @@ def _leak(layer: nn.Module) -> str | None:
             return "it keeps exact statistics of the data. Set track_running_stats=False."
         case nn.Embedding() | nn.EmbeddingBag() if layer.max_norm is not None or layer.scale_grad_by_freq:
             return "max_norm and scale_grad_by_freq show which rows a batch has looked up. Drop them."
-        case ObserverBase() | FakeQuantizeBase():
+        case _ if hasattr(layer, "calculate_qparams"):  # an observer, of torch or of torchao
             return "it keeps the exact range of the data. Quantize the model after training."
     return None

@@ -12,6 +12,7 @@ from torch import nn
 import decentralized
 from decentralized import join, simulate
 from decentralized.errors import InputError, NodeError
+from decentralized.peer.settings import PeerSettings
 
 pytest.importorskip("opacus")
 
@@ -189,3 +190,27 @@ def test_scores_are_pooled_only_if_they_are_declared_public(privacy):
 def test_canaries_prove_less_than_the_claim_and_more_without_the_noise():
     noisy, bare = (audit(privacy, 20_000, seed=0) for privacy in ({"epsilon": 3}, {"noise": 1e-6}))
     assert 0.2 < noisy["proved"] < noisy["claimed"] <= 3 < bare["proved"]
+
+
+def test_a_site_of_an_open_network_keeps_its_own_noise(launched):
+    script = """
+        import decentralized
+        from tests.algorithms.privacy.loops import wrapped
+
+        decentralized.join(*wrapped()[:2], privacy={"epsilon": 3})
+    """
+    others = {"graph.nodes": 1, "privacy.epsilon": 1000, "simulation.listeners": [0]}
+    (node,) = launched(others, script, status="failed", simulated=True)["nodes"]
+    assert "epsilon: 3.0 here, 1000.0 there" in node["reason"]
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [nn.InstanceNorm1d(2, track_running_stats=True), nn.Embedding(2, 2, max_norm=1), nn.BatchNorm1d(2)],
+    ids=lambda layer: type(layer).__name__,
+)
+def test_a_frozen_layer_that_leaks_is_refused_too(layer):
+    settings, model = PeerSettings.parse(privacy={"unit": "example"}), nn.Sequential(nn.Linear(2, 2))
+    settings.check_model(model.append(nn.BatchNorm1d(2).eval()), 1, 2)
+    with pytest.raises(InputError, match=f"the layer 2 .{type(layer).__name__}"):
+        settings.check_model(model.append(layer.requires_grad_(False)), 1, 2)
