@@ -104,7 +104,14 @@ class Experiment:
             placement = Placement({node: at for at, node in enumerate(site)}, len(site), True, True)
         if only is not None:
             placement = placement._replace(shares={only: placement.shares[only]})
-        return self.tables.prepare(placement, self.run.seed)
+        return self.tables.prepare(placement._replace(private=self._hides_rows()), self.run.seed)
+
+    def _hides_rows(self) -> bool:
+        """Whether sites must agree on classes and scaling without a word about their rows. Imports torch."""
+        from decentralized.algorithms.privacy.settings import PrivacySettings
+
+        privacy = PrivacySettings.parse(self.peer_tables.get("privacy"), "privacy")
+        return privacy.clip is not None or privacy.secure
 
     def resuming(self, file: Path) -> Self:
         """If it names no sharing method, it goes on with that of the run which `file` describes."""
