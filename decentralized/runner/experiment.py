@@ -111,7 +111,7 @@ class Experiment:
         from decentralized.algorithms.privacy.settings import PrivacySettings
 
         privacy = PrivacySettings.parse(self.peer_tables.get("privacy"), "privacy")
-        return privacy.clip is not None or privacy.secure
+        return privacy.noisy or privacy.secure or privacy.clip is not None
 
     def resuming(self, file: Path) -> Self:
         """If it names no sharing method, it goes on with that of the run which `file` describes."""
