@@ -136,9 +136,9 @@ def tables_at(origin: Node | Start, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _require_own_privacy(own: Any, merged: Any) -> None:
-    """An invite is another site's word, and may not take this one's noise away."""
+    """An invite is another site's word, and may not take this one's protection away."""
     mine, theirs = (PrivacySettings.parse(table, "privacy") for table in (own, merged))
-    if mine.noisy and mine != theirs:
+    if mine.promise and mine != theirs:
         found = differences(mine.model_dump(), theirs.model_dump())
         raise InputError(f"privacy: the script differs from its invite or --set in {found}. Make them agree.")
 

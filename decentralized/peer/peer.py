@@ -85,12 +85,12 @@ class Peer(Resumable):
         """The mean of each metric over all nodes, weighted by `samples`, and the same at each.
 
         It waits until every node has called it, or has finished. The means are logged as `pooled_<name>`.
-        The numbers leave as they are, so under privacy noise they must be declared `public`.
+        The numbers leave as they are, so under noise or secure aggregation they must be declared `public`.
         """
         self._refuse_if_closed("average")
-        if self._settings.privacy and self._settings.privacy.noisy and public is not True:
+        if (promise := self._settings.privacy and self._settings.privacy.promise) and public is not True:
             raise InputError(
-                "peer.average would void the guarantee of privacy noise: it sends its numbers as they are. "
+                f"peer.average would void the guarantee of {promise}: it sends its numbers as they are. "
                 "If they come from public data, or you accept that, pass public=True."
             )
         with self._meeting():

@@ -111,7 +111,7 @@ class Experiment:
         from decentralized.algorithms.privacy.settings import PrivacySettings
 
         privacy = PrivacySettings.parse(self.peer_tables.get("privacy"), "privacy")
-        return privacy.noisy or privacy.secure or privacy.clip is not None
+        return bool(privacy.promise) or privacy.clip is not None
 
     def resuming(self, file: Path) -> Self:
         """If it names no sharing method, it goes on with that of the run which `file` describes."""
@@ -185,8 +185,8 @@ def _refusals(run: RunSettings, tables: TaskTables, settings: "PeerSettings", no
     if replay := getattr(tables, "replay", None):
         if settings.sharing.part.acts_on_steps():
             yield "replay would move weights that the sharing method holds at zero"
-        if settings.privacy and settings.privacy.noisy and not replay.path:
-            yield "replay.path: missing. A draw from the nodes' data would void the guarantee of the noise."
+        if (promise := settings.privacy and settings.privacy.promise) and not replay.path:
+            yield f"replay.path: missing. A draw from the nodes' data would void the guarantee of {promise}."
     if settings.privacy and settings.privacy.per_example:
         if not (settings.privacy.epsilon or settings.privacy.noise):
             yield "privacy.epsilon: missing. Give it, such as 3, or else privacy.noise."

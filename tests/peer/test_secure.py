@@ -157,7 +157,7 @@ def test_all_go_on_together_after_a_meeting():
                 for _ in range(1 + bool(rank())):
                     model.x.grad = problem.gradient(rank(), model.x)
                     optimizer.step()
-                peer.average(samples=1)
+                peer.average(public=True)
 
     assert contributors(network.run(script), 1) == [4, 0] * 3
 
@@ -285,7 +285,7 @@ def test_what_would_show_single_updates_is_refused(tables, message):
         secure(**tables).train(Quadratics(5), 2)
 
 
-def test_weights_cannot_be_loaded_or_consolidated():
+def test_weights_and_scores_do_not_leave_in_other_ways():
     def load(peer):
         network.models[peer.id].load_state_dict({"x": torch.ones(40)})
 
@@ -293,6 +293,8 @@ def test_weights_cannot_be_loaded_or_consolidated():
         (network := secure(3)).train(Quadratics(3), 3, after_round=load)
     with pytest.raises(InputError, match=r"privacy\.secure"):
         secure(3).train(Quadratics(3), 3, after_round=lambda peer: peer.consolidate())
+    with pytest.raises(InputError, match="guarantee of secure aggregation"):
+        secure(3).train(Quadratics(3), 3, after_round=lambda peer: peer.average(loss=1))
 
 
 def test_real_processes_end_with_one_good_model(launched, tmp_path):

@@ -30,14 +30,19 @@ class PrivacySettings(Settings):
     gate_window: int = Field(50, ge=5, le=10_000)
     """How many rounds `gate_quantile` looks back."""
 
-    @property
-    def per_example(self) -> bool:
-        return self.unit == "example"
-
     secure: bool = False
     """Secure aggregation: nodes learn only sums of their updates."""
     contributors: int = Field(3, ge=3)
     """With `secure`, the fewest nodes whose updates make a sum."""
+
+    @property
+    def per_example(self) -> bool:
+        return self.unit == "example"
+
+    @property
+    def promise(self) -> str | None:
+        """The guarantee that any exact number about a node's data would void."""
+        return "privacy noise" if self.noisy else "secure aggregation" if self.secure else None
 
     @property
     def noisy(self) -> bool:
