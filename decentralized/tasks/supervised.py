@@ -70,6 +70,10 @@ class Supervised(SampleTask):
             2 if self.recipe.tables.train.loss == "mse" else 1
         )  # in the targets' own units
 
+    def predict(self, rows: np.ndarray) -> tuple[Tensor, Tensor]:
+        inputs, targets = self.batch(self.data.train, rows)
+        return self.model(inputs), targets
+
     def score(self, model: nn.Module, samples: Samples) -> dict[str, float]:
         if not len(samples):
             return {}
