@@ -155,7 +155,7 @@ class Agreement:
         return {"mean": mean.tolist(), "scale": scale.tolist()}
 
     def _target_scaling(self, summaries: list[DataSummary]) -> dict[str, Any]:
-        if self.target in self.ranges:
+        if self.target and self.target in self.ranges:
             low, high = self.ranges[self.target]
             return {"target_mean": (low + high) / 2, "target_scale": (high - low) / 2}
         moments = [np.c_[[*one.target, one.count]] for one in summaries if one.target]
