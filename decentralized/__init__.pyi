@@ -3,6 +3,8 @@ from .algorithms.corrections import Correction as Correction
 from .algorithms.corrections import Mixed as Mixed
 from .algorithms.hooks import Step as Step
 from .algorithms.hooks import Update as Update
+from .algorithms.mixing import Aggregator as Aggregator
+from .algorithms.mixing import Heard as Heard
 from .algorithms.mixing import Mixing as Mixing
 from .algorithms.parts import Context as Context
 from .algorithms.parts import View as View

@@ -1,18 +1,20 @@
 """A node's parts and callbacks, in the order in which their hooks are called."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from decentralized.algorithms.corrections import Correction, WarmUp
 from decentralized.algorithms.hooks import Hooks, Note, Update
-from decentralized.algorithms.mixing import Mixing
+from decentralized.algorithms.mixing import Aggregator, Mixing
 from decentralized.algorithms.participation import Participation
 from decentralized.algorithms.parts import Context
 from decentralized.algorithms.privacy import privacy_parts
 from decentralized.algorithms.safeguards import RUNAWAY, Damping, RunawayGuard
 from decentralized.algorithms.sharing import Method
+from decentralized.algorithms.sharing.aggregated import AggregatedBroadcast
 from decentralized.algorithms.sharing.secure import SecureBroadcast
 from decentralized.peer.settings import PeerSettings
 
@@ -23,9 +25,11 @@ class HookList:
     def __init__(
         self, settings: PeerSettings, context: Context, x: Tensor, callbacks: Sequence[Hooks]
     ) -> None:
-        method = SecureBroadcast if settings.is_secure else settings.sharing.part
-        self.sharing: Method = method(settings.sharing, context, x)
         self.mixing: Mixing = settings.mixing.part(settings.mixing, context, x)
+        method: Any = SecureBroadcast if settings.is_secure else settings.sharing.part
+        if method.common and isinstance(self.mixing, Aggregator):
+            method = partial(AggregatedBroadcast, rule=self.mixing)
+        self.sharing: Method = method(settings.sharing, context, x)
         correction = WarmUp if settings.correction.warmup else settings.correction.part
         self.correction: Correction = correction(settings.correction, context, x)
         self.privacy = privacy_parts(settings.privacy, context, x) if settings.privacy else {}

@@ -9,8 +9,10 @@ from typing import Any
 from decentralized.algorithms.hooks import is_lending, lending
 from decentralized.algorithms.model import Layer
 from decentralized.algorithms.parts import Context
+from decentralized.algorithms.sharing.aggregated import AggregatedBroadcast
 from decentralized.errors import InputError, NodeError
 from decentralized.peer import start
+from decentralized.peer.aggregating import AggregatingExchange
 from decentralized.peer.callback import Callback, by_name
 from decentralized.peer.checkpoints import FORMAT, CommonCheckpoints, unwrapped, upgraded
 from decentralized.peer.common import CommonExchange
@@ -78,6 +80,8 @@ class Resumable:
         self._exchange: Exchange
         if settings.privacy and settings.is_secure:
             self._exchange = SecureExchange(model, self._hooks, connection, settings.privacy.contributors)
+        elif isinstance(self._hooks.sharing, AggregatedBroadcast):
+            self._exchange = AggregatingExchange(model, self._hooks, connection)
         elif self._hooks.sharing.common:
             self._exchange = CommonExchange(model, self._hooks, connection)
         else:

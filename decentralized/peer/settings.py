@@ -168,15 +168,20 @@ def _default_method(tables: Mapping[str, Any], init: str, nodes: int) -> str:
         not correction
         or corrections.REGISTRY.parse(correction, {"method": "drift"}).part is corrections.Correction
     )
-    averages = not (
-        uncorrected and _is_plain(mixing.REGISTRY.parse(tables.get("mixing"), {"rule": "metropolis"}))
-    )
+    rule = mixing.REGISTRY.parse(tables.get("mixing"), {"rule": "metropolis"})
+    if _needs_all_updates(rule):
+        return "broadcast"
+    averages = not (uncorrected and _is_plain(rule))
     others = any(tables.get(name) for name in ("privacy", "participation"))
     return "delta" if averages or others or init == "keep" or nodes > MOST_BY_DEFAULT else "broadcast"
 
 
 def _is_plain(rule: mixing.Mixing.Settings) -> bool:
     return rule.part is mixing.Metropolis and not any(value for _, value in rule)
+
+
+def _needs_all_updates(rule: mixing.Mixing.Settings) -> bool:
+    return issubclass(rule.part, mixing.Aggregator) and not rule.part.averages
 
 
 def _refusals(settings: PeerSettings, changing_graph: bool, directed_graph: bool) -> Iterator[str]:
@@ -201,7 +206,9 @@ def _refusals(settings: PeerSettings, changing_graph: bool, directed_graph: bool
             "neighbour would first need a whole model. Use broadcast, full, topk, random or jwins."
         )
     if method.common and not _is_plain(settings.mixing):
-        yield f"{shares} adds up all nodes' updates alike, so it takes no [mixing]. Use delta."
+        yield from _aggregator_refusals(settings, shares, mixes)
+    if not method.common and _needs_all_updates(settings.mixing):
+        yield f"{mixes} compares all nodes' updates, so it needs sharing.method = 'broadcast'"
     if method.common and (correction.steers or correction.tracks):
         yield f"{corrects} needs averaging with neighbours, which {shares} does not do. Use delta or full."
     if method.common and settings.init == "keep":
@@ -255,6 +262,22 @@ def _refusals(settings: PeerSettings, changing_graph: bool, directed_graph: bool
             yield f"{steering} need network.mode = 'sync': all nodes decide in one and the same round"
         if settings.privacy and settings.privacy.noisy:
             yield f"{steering} would void the guarantee of privacy noise: the nodes tell their scores"
+
+
+def _aggregator_refusals(settings: PeerSettings, shares: str, mixes: str) -> Iterator[str]:
+    rule = settings.mixing
+    for key in ("weights", "agreement"):
+        if getattr(rule, key, None):
+            yield f"mixing.{key} is about neighbours, and {shares} has one common model. Use delta."
+    if not issubclass(rule.part, mixing.Aggregator):
+        yield f"{mixes} weighs neighbours, and {shares} has one common model. Use delta, or 'screened'."
+    if rule.part.state:
+        yield f"{mixes} has a `state`, which a late node would lack under {shares}. Use `heard.notes`."
+    if not settings.network.lockstep or settings.network.overlap or settings.participation:
+        yield (
+            f"{mixes} with {shares} needs network.mode = 'sync', with no deadline, no overlap and no "
+            "[participation]: all nodes must compare the same updates, of most nodes, in each round"
+        )
 
 
 def _secure_refusals(settings: PeerSettings, shares: str, mixes: str) -> Iterator[str]:

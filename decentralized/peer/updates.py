@@ -9,9 +9,11 @@ import msgpack
 import torch
 from torch import Tensor
 
+from decentralized.algorithms.attacks import Attack
 from decentralized.algorithms.corrections.base import Correction, Mixed
 from decentralized.algorithms.corrections.drift import Drift
 from decentralized.algorithms.model import FlatModel
+from decentralized.algorithms.parts import Payload
 from decentralized.algorithms.safeguards import WITHHELD
 from decentralized.algorithms.sharing.broadcast import GUESS, Broadcast
 from decentralized.algorithms.vectors.device import Vectors
@@ -53,6 +55,7 @@ class UpdateExchange(Exchange):
         self._x: Tensor | None = None  # only if a hook has asked for it
         self._pull: Tensor | None = None  # only for a correction that wants it whole
         self._norms = 0.0, 0.0  # of the shift, and of x
+        self._attack = next((part for part in hooks.all if isinstance(part, Attack)), None)
 
     @property
     def _vectors(self) -> Vectors:
@@ -111,6 +114,8 @@ class UpdateExchange(Exchange):
         self._vectors.unfold()
         self._is_open, self._was_replaced = True, False
         payload, indices = sharing.share(round, weight * counts, weight * self._peers[-1])
+        if self._attack and len(indices):
+            payload = self._attack.replace(sharing, round, payload, self._pulled())
         self.indices, self._guess = torch.from_numpy(indices), (payload, GUESS * peers) if counts else None
         parts = {**payload, "buffers": buffers}
         values = msgpack.packb(
@@ -193,36 +198,50 @@ class UpdateExchange(Exchange):
 
         Those of later rounds than the node's own pull on nothing: it has no update to compare them with.
         """
-        pull, in_step = None, self.connection.settings.mode == "sync"
-        if self._flying and (drift := self._drift()):
-            pull = drift.shift, drift.settings.kappa, self._flying
-        elif self._flying and self._pull is not None:
-            pull = self._pull, 1.0, self._flying
+        pulled, in_step = self._flying and self._pulled(), self.connection.settings.mode == "sync"
         for round, entries in groupby(self._rounds.history.take(until), lambda entry: in_step * entry.round):
+            pull = (*pulled, self._flying) if pulled and round <= self._flying else None
             for entry in entries:
                 try:
                     if entry.peers:
-                        self._add(entry, pull if round <= self._flying else None)
+                        self._add(entry, pull)
                 except WireError as error:
                     self._machine.links.refuse(entry.origin, error)
-            self._buffers.end_round(round)
+            self._end_round(round, pull)
         self._common.changed()
 
     def _add(self, entry: Entry, pull: tuple[Tensor, float, int] | None) -> None:
-        match unpack_unwalked(entry.values):
-            case [float() as weight, int() as skew, bytes(), bytes(), bytes(), bytes() as data] as values if (
-                0 <= weight <= 1 and 0 <= skew < 256
-            ):
-                payload = Parts(zip(_PARTS, values[2:], strict=True), indices=entry.indices)
-            case _:
-                raise WireError("an update of the wrong shape")
-        buffers = self._buffers.decode(data)
+        weight, skew, payload = self._read(entry)
+        buffers = self._buffers.decode(bytes(payload["buffers"]))
         self._sharing.receive(entry.origin, payload, pull)
         self._buffers.add(buffers, weight)
+        self._hear(entry, weight, skew, payload)
+
+    def _end_round(self, round: int, pull: tuple[Tensor, float, int] | None) -> None:
+        self._buffers.end_round(round)
+
+    @staticmethod
+    def _read(entry: Entry) -> tuple[float, int, Payload]:
+        match unpack_unwalked(entry.values):
+            case [float() as weight, int() as skew, bytes(), bytes(), bytes(), bytes()] as values if (
+                0 <= weight <= 1 and 0 <= skew < 256
+            ):
+                return weight, skew, Parts(zip(_PARTS, values[2:], strict=True), indices=entry.indices)
+        raise WireError("an update of the wrong shape")
+
+    def _hear(self, entry: Entry, weight: float, skew: int, payload: Payload) -> None:
+        if self._attack:
+            self._attack.overhear(self._sharing, entry.origin, payload)
         self._heard[entry.origin] = round(weight, 6), skew
         (self._idle_nodes.discard if entry.size else self._idle_nodes.add)(entry.origin)
         if entry.size == WITHHELD:
             self._name_runaway(entry.origin)
+
+    def _pulled(self) -> tuple[Tensor, float] | None:
+        """The vector that a round's updates pull on, and by what factor."""
+        if drift := self._drift():
+            return drift.shift, drift.settings.kappa
+        return None if self._pull is None else (self._pull, 1.0)
 
     def _drift(self) -> Drift | None:
         """That correction is linear in the updates, so it needs no pass of its own over the vectors."""
@@ -241,5 +260,6 @@ class UpdateExchange(Exchange):
         logs = (self._rounds.depth + AHEAD) * nodes * update
         size = self._sharing.z.nbytes + self.model.nbytes + 4 * len(buffers) + logs
         base = sum(tensor.nbytes for tensor in self.model.base.values())
-        self._rounds.most_fetched = _GROWTH * max(size + base, self._machine.links.limit)
+        public = sum(tensor.nbytes for tensor in self._sharing.public())
+        self._rounds.most_fetched = _GROWTH * max(size + base + public, self._machine.links.limit)
         self.connection.driver.reserve(self._machine.links.allow(size, queued=AHEAD))

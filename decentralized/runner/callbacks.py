@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from decentralized.algorithms.attacks import Collude, Reverse
 from decentralized.algorithms.hooks import Step, Update
 from decentralized.peer.callback import Callback
 from decentralized.peer.loop import save_into
@@ -83,7 +84,7 @@ class Sabotage(Callback):
 
     def __init__(self, settings: FaultySettings, node: int, seed: int) -> None:
         self._kind, self._seed = settings.kind, [seed, node]
-        self._factor = settings.factor or (1.0 if settings.kind == "flip" else 10.0)
+        self._factor = settings.strength
 
     def protect(self, update: Update) -> Tensor | None:
         trained = update.trained()
@@ -92,6 +93,14 @@ class Sabotage(Callback):
             noise = torch.from_numpy(draw.standard_normal(len(trained), np.float32))
             return update.rebuilt(trained + noise * (self._factor * trained.norm() / noise.norm()))
         return update.rebuilt(trained * (-self._factor if self._kind == "flip" else self._factor))
+
+
+class Reversal(Reverse, Callback):
+    """As a callback, its state is saved."""
+
+
+class Collusion(Collude, Callback):
+    """As a callback, its state is saved."""
 
 
 class TrainLoss(Callback):

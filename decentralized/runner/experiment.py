@@ -174,6 +174,8 @@ def _refusals(run: RunSettings, tables: TaskTables, settings: "PeerSettings", no
         yield f"{asker} needs classes, which neither a train.loss for quantities nor a causal model has"
     if run.faulty and (unknown := [node for node in run.faulty.nodes if node >= nodes]):
         yield f"faulty.nodes: there is no node {unknown[0]}: the ids go from 0 to {nodes - 1}"
+    if run.faulty and run.faulty.forges and (settings.is_secure or not settings.sharing.part.common):
+        yield f"faulty.kind = {run.faulty.kind!r} needs sharing.method = 'broadcast', without privacy.secure"
     if replay := getattr(tables, "replay", None):
         if settings.sharing.part.acts_on_steps():
             yield "replay would move weights that the sharing method holds at zero"

@@ -11,10 +11,12 @@ from decentralized.peer.tables import ConsolidateSettings
 from decentralized.records.summary import SCORES
 from decentralized.runner.basis import WithBasis, require_same_basis
 from decentralized.runner.callbacks import (
+    Collusion,
     GradientClip,
     Personalization,
     RateSchedule,
     Replay,
+    Reversal,
     Sabotage,
     TrainLoss,
 )
@@ -87,6 +89,9 @@ def _callbacks(experiment: Experiment, validate_every: int, task: Any, node: int
     if run.faulty and node in run.faulty.nodes:
         if run.faulty.kind == "labels":
             task.shuffle_labels()
+        elif run.faulty.forges:
+            attack = Reversal if run.faulty.kind == "reverse" else Collusion
+            yield attack(run.faulty.strength, run.faulty.nodes)
         else:
             yield Sabotage(run.faulty, node, run.seed)
 

@@ -63,8 +63,19 @@ class PersonalSettings(Settings):
 
 class FaultySettings(Settings):
     nodes: Annotated[list[NonNegativeInt], BeforeValidator(_listed)]
-    kind: Literal["labels", "flip", "noise", "scale"]
-    factor: float | None = Field(None, gt=0)  # 1 for flip, and 10 for noise and scale
+    """The ids of the nodes that misbehave."""
+    kind: Literal["labels", "flip", "noise", "scale", "reverse", "collude"]
+    """What they do. `reverse` and `collude` forge the updates of `broadcast`."""
+    factor: float | None = Field(None, gt=0)
+    """How strongly. The default is 1 for `flip` and `reverse`, 0.5 for `collude`, and else 10."""
+
+    @property
+    def strength(self) -> float:
+        return self.factor or {"flip": 1.0, "reverse": 1.0, "collude": 0.5}.get(self.kind, 10.0)
+
+    @property
+    def forges(self) -> bool:
+        return self.kind in ("reverse", "collude")
 
 
 class ScriptSettings(Settings):

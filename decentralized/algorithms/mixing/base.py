@@ -19,7 +19,8 @@ class Mixing(Part):
     """In a round, `weights` runs once, then `check`, and then `pull` for each vector that is mixed."""
 
     class Settings(Part.Settings):
-        agreement: bool | None = None  # log how far the neighbours' updates agree with the node's own
+        agreement: bool | None = None
+        """Log how far the neighbours' updates agree with the node's own."""
 
         def needs_whole_views(self) -> str | None:
             """Why the rule is unsound on views of some coordinates, if it is."""

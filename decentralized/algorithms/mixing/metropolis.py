@@ -21,8 +21,11 @@ class Metropolis(Mixing):
 
     class Settings(Mixing.Settings):
         weights: Literal["samples", "heterogeneity"] | None = None
-        power: float | None = Field(None, gt=0, le=8)  # of the heterogeneity, like the next
+        """Weigh each node by its number of samples, or by that and how evenly it holds the classes."""
+        power: float | None = Field(None, gt=0, le=8)
+        """The power of the class counts' standard deviation in the heterogeneity. The default is 0.8."""
         proportions: bool | None = None
+        """Work the heterogeneity out from the classes' shares, in place of their counts."""
 
         def needs(self) -> dict[str, str]:
             fields = {None: [], "samples": ["samples"], "heterogeneity": ["class_counts"]}[self.weights]

@@ -2,28 +2,33 @@
 
 import math
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from decentralized.algorithms.hooks import Note
-from decentralized.algorithms.mixing.base import Mixing
+from decentralized.algorithms.mixing.aggregator import Aggregator, Heard, mean_gap
+from decentralized.algorithms.mixing.measures import bucket_distances, middle
 from decentralized.algorithms.mixing.metropolis import Metropolis
 from decentralized.algorithms.parts import Context, View
 
 _SAMPLE = 2048  # coordinates from which the logged weights are estimated
+_RADIUS = 1.5  # times the buckets' median distance
+_PAIRS_FROM = 8  # nodes. With fewer, one attacker would spoil too large a share of the buckets.
 
 
-class Median(Mixing):
+class Median(Aggregator):
     """Per coordinate, the median of the neighbours and the node itself; of an even number, the middle two.
 
-    A neighbour's weight in the logs is its mean share in a coordinate.
+    Under `broadcast`, the model's sum moves to the median of all nodes' sums.
+    A node's weight in the logs is its mean share in a coordinate.
     """
 
-    class Settings(Mixing.Settings):
+    class Settings(Aggregator.Settings):
         def needs_whole_views(self) -> str | None:
             return "would drop as an outlier each value that few neighbours sent"
 
@@ -35,16 +40,25 @@ class Median(Mixing):
         return dict.fromkeys(degrees, 1 / (1 + len(degrees)))
 
     def check(self, own: Tensor, views: Mapping[int, View], weights: dict[int, float]) -> dict[int, float]:
-        stride = len(own) // _SAMPLE | 1  # odd, or it would see one column of a layer
-        sample = [vector[::stride] for vector in (own, *(view.values for view in views.values()))]
-        rows, middle = torch.stack(sample), torch.stack(self._middle(sample))
-        kept = ((middle.amin(0) <= rows) & (rows <= middle.amax(0))).float()
-        shares = (kept / kept.sum(0)).mean(1)
-        return dict(zip(views, shares[1:].tolist(), strict=True))
+        shares = self._shares([own, *(view.values for view in views.values())])
+        return dict(zip(views, shares[1:], strict=True))
 
     def pull(self, own: Tensor, views: Mapping[int, View], weights: Mapping[int, float]) -> Tensor:
-        middle = self._middle([own, *(view.values for _, view in sorted(views.items()))])
-        return sum(middle[1:], start=middle[0]).div(len(middle)).sub_(own)
+        kept = self._middle([own, *(view.values for _, view in sorted(views.items()))])
+        return sum(kept[1:], start=kept[0]).div(len(kept)).sub_(own)
+
+    def trust(self, heard: Heard) -> Sequence[float]:
+        return self._shares(list(heard.sums))
+
+    def combine(self, heard: Heard, trust: Sequence[float]) -> Tensor:
+        return middle(heard.sums, self.trim(len(heard.nodes))).sub_(heard.total)
+
+    def _shares(self, vectors: list[Tensor]) -> list[float]:
+        stride = len(vectors[0]) // _SAMPLE | 1  # odd, or it would see one column of a layer
+        rows = torch.stack([vector[::stride] for vector in vectors])
+        ranked, trim = torch.from_numpy(np.sort(rows.numpy(), 0)), self.trim(len(rows))
+        kept = ((ranked[trim] <= rows) & (rows <= ranked[-1 - trim])).float()
+        return (kept / kept.sum(0)).mean(1).tolist()
 
     def _middle(self, rows: list[Tensor]) -> list[Tensor]:
         """Passes of a bubble sort, on whole vectors: for a few rows that is far faster than `torch.sort`."""
@@ -61,22 +75,46 @@ class Trimmed(Median):
     """Per coordinate, the mean of what is left without the `trim` highest and the `trim` lowest values."""
 
     class Settings(Median.Settings):
-        trim: PositiveInt = 1  # the faulty neighbours that a node can bear; with too few left, the median
+        trim: PositiveInt = 1
+        """Values dropped at each end, which is how many faulty nodes it bears."""
 
     def trim(self, count: int) -> int:
         return min(self.settings.trim, super().trim(count))
 
 
-class Clipped(Metropolis):
+class Clipped(Metropolis, Aggregator):
     """ClippedGossip: x = y + Σ_j W_ij clip(y_j − y, τ), which scales W_ij by min(1, τ / ‖y_j − y‖).
 
     By default τ is the lower median of the neighbours' distances, so it is at most an honest one's
     while at least half are honest.
+
+    Under `broadcast` it is centered clipping after bucketing: the nodes' sums are averaged in random buckets,
+    and each bucket pulls the model's sum by at most τ. That is 1.5 times their median distance by default.
     """
 
-    class Settings(Metropolis.Settings):
-        radius: float | None = Field(None, gt=0)  # τ
-        cutoff: float | None = Field(None, ge=1)  # a neighbour further than this many τ gets no weight
+    class Settings(Metropolis.Settings, Aggregator.Settings):
+        radius: float | None = Field(None, gt=0)
+        """The distance τ beyond which a pull grows no more. By default it follows the median distance."""
+        cutoff: float | None = Field(None, ge=1)
+        """A neighbour or a bucket that is further than this many τ gets no weight."""
+        bucket: PositiveInt | None = None
+        """Under `broadcast`: nodes to average before clipping. The default is 2, or 1 under 8 nodes."""
+
+    def trust(self, heard: Heard) -> Sequence[float]:
+        count = len(heard.nodes)
+        size = self.settings.bucket or 1 + (count >= _PAIRS_FROM)
+        order = np.random.default_rng([self.context.seed, heard.round]).permutation(count)
+        buckets = np.array_split(order, -(-count // size))
+        distances, trust = bucket_distances(heard, buckets), np.zeros(count)
+        radius = self.settings.radius or _RADIUS * statistics.median_low(distances) or 1.0
+        for rows, distance in zip(buckets, distances, strict=True):
+            trust[rows] = (
+                radius / max(distance, radius) * (distance <= radius * (self.settings.cutoff or math.inf))
+            )
+        return trust.tolist()
+
+    def combine(self, heard: Heard, trust: Sequence[float]) -> Tensor:
+        return mean_gap(heard, [weight / len(trust) for weight in trust])
 
     def check(self, own: Tensor, views: Mapping[int, View], weights: dict[int, float]) -> dict[int, float]:
         distances = {neighbour: _distance(own, view) for neighbour, view in views.items()}
@@ -103,8 +141,10 @@ class Loss(Metropolis):
     """
 
     class Settings(Metropolis.Settings):
-        beta: float = Field(10.0, gt=0)  # higher shuns more sharply, and mixes honest neighbours less
-        source: Literal["measured", "reported"] = "measured"  # by the receiver, or by the sender
+        beta: float = Field(10.0, gt=0)
+        """Higher shuns a neighbour with a high loss more sharply, and mixes honest ones less."""
+        source: Literal["measured", "reported"] = "measured"
+        """Whether the receiver measures each loss on its held-out samples, or the sender tells its own."""
 
         def needs(self) -> dict[str, str]:
             loss = "validation_loss" if self.source == "measured" else "train_loss"

@@ -29,6 +29,7 @@ class SecondMoments:
 
     def __init__(self, context: Context) -> None:
         self.optimizer: Any = None  # it has a `state`
+        self.most: float | None = None  # no node's r counts for more than this many medians
         self._node, self._weights = context.node, context.model.weights if context.model else None
         matrices = [
             (at, shape[0]) for at, (_, shape) in enumerate(context.segments) if len(shape) > 1 and all(shape)
@@ -83,7 +84,9 @@ class SecondMoments:
         if self._node not in self._codes:
             return {}
         roots = _ROOTS[np.stack([self._codes[node] for node in sorted(self._codes)])]
-        own, total = _ROOTS[self._codes[self._node]], roots.sum(0)
+        if self.most:
+            roots = np.minimum(roots, self.most * np.sort(roots, 0)[len(roots) // 2])
+        own, total = roots[sorted(self._codes).index(self._node)], roots.sum(0)
         factors = np.divide(own * np.count_nonzero(roots, 0), total, out=np.ones_like(own), where=own > 0)
         return dict(zip(self._matrices, np.split(factors, self._ends[1:-1]), strict=True))
 
