@@ -8,6 +8,8 @@ A seed fixes a run's result, so each is kept in robustness.json and not run agai
 
 import argparse
 import statistics
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +22,11 @@ RESULTS = Path(__file__).with_suffix(".json")
 NODES, HONEST = 16, 13
 FAULTY = list(range(HONEST, NODES))
 ALONE = {"graph.nodes": HONEST, "data.name": f"{__file__}:shards", "data.partition": "iid"}
-RULES: dict[str, dict[str, Any]] = {
-    "mean": {},
-    "screened": {"mixing.rule": "screened"},
-    "clipped": {"mixing.rule": "clipped"},
-    "trimmed": {"mixing.rule": "trimmed", "mixing.trim": len(FAULTY)},
-    "median": {"mixing.rule": "median"},
+RULES: dict[str, dict[str, Any]] = {"mean": {}} | {
+    name: {"mixing.rule": f"{Path(__file__).with_name('shared_rules.py')}:{name.title()}"}
+    for name in ("screened", "clipped", "trimmed", "median")
 }
+RULES["trimmed"]["mixing.trim"] = len(FAULTY)
 LASTING = ("reverse", "collude")
 TABLE = [
     *((rule, attack, SEEDS if rule == "screened" else SEEDS[:1]) for rule in RULES for attack in LASTING),
@@ -34,12 +34,15 @@ TABLE = [
     ("screened", "flip", SEEDS[:1]),
 ]
 
+_read = cache(read_mnist)
+
 
 def shards(node: int, seed: int) -> Any:
     """What that node holds when there are 16."""
-    train, test = read_mnist("fashion-mnist", None)
+    train, test = _read("fashion-mnist", None)
     assert test is not None
-    rows = partition(train, SplitSettings(partition="shards"), NODES, seed)[node].rows
+    labelled = replace(train, y=train.y.astype(int))
+    rows = partition(labelled, SplitSettings(partition="shards"), NODES, seed)[node].rows
     return (train.x[rows], train.y[rows]), (test.x, test.y)
 
 

@@ -306,6 +306,7 @@ def test_a_summary_pools_scores_by_their_samples(tmp_path):
         ({}, "broadcast"),
         ({"sharing": {"alpha": 0.1}, "correction": "none"}, "broadcast"),
         ({"mixing": "median"}, "delta"),
+        ({"mixing": "screened", "correction": {"kappa": 0.2}}, "broadcast"),
         ({"correction": {"kappa": 0.2}}, "delta"),
         ({"participation": {"count": 1}}, "delta"),
         ({"privacy": {"clip": 1.0}}, "delta"),
@@ -324,7 +325,7 @@ def test_a_state_of_delta_goes_on_with_delta():
         assert peer.state_dict()["identity"] == state["identity"]
 
 
-@pytest.mark.parametrize("arguments", [{"mixing": "median"}, {"correction": "outer"}, {"init": "keep"}])
+@pytest.mark.parametrize("arguments", [{"mixing": "loss"}, {"correction": "outer"}, {"init": "keep"}])
 def test_broadcast_refuses_what_it_cannot_do(arguments):
     with pytest.raises(InputError, match="Use delta"):
         join(*fresh(), sharing="broadcast", **arguments)

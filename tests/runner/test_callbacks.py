@@ -226,6 +226,7 @@ def test_join_says_what_it_lacks(options, reason):
     [
         ({"privacy.audit": True}, "does not measure what an update reveals"),
         ({"faulty.nodes": [8], "faulty.kind": "flip"}, "no node 8"),
+        ({"faulty.nodes": 1, "faulty.kind": "reverse", "sharing.method": "full"}, "needs sharing.method"),
         ({"validation.stop": 2, "network.mode": "async"}, "need network.mode = 'sync'"),
         ({"personal.layers": "1", "consolidate": {}}, "consolidate cannot go with private layers"),
         ({"replay.steps": 1, "sharing.method": "masked"}, "holds at zero"),

@@ -120,7 +120,7 @@ class AggregatedBroadcast(Broadcast):
                 )
 
     def _seat(self, heard: Collection[int]) -> dict[int, int]:
-        """The nodes by row. A new one starts level with the model, in the row that is idle longest, if any."""
+        """The nodes by row. A new one starts level with the model, in the longest idle row, if any."""
         seats = self.seats.numpy()
         for node in sorted(set(heard) - set(seats[:, 0].tolist())):
             if idle := [row for row, seated in enumerate(seats[:, 0]) if seated not in heard]:
