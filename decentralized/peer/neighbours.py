@@ -243,7 +243,7 @@ class NeighbourExchange(Exchange):
         if any(heard[n].buffers for n in weights):
             mine = (buffers := self.model.buffers).vector
             theirs = {n: View(overlaid(mine, heard[n].buffers)) for n in weights}
-            buffers.move(mine.add_(mixing.pull(mine, theirs, weights)))
+            buffers.move(mine.add_(mixing.pull_buffers(mine, theirs, weights)))
 
         if sharing.guarded:
             skews = [self.hooks.damping.told, *(message.skew for message in heard.values())]

@@ -1,5 +1,6 @@
 """Mixing rules under `broadcast`, in simulations of a user's loop."""
 
+from functools import partial
 from pathlib import Path
 
 import msgpack
@@ -111,19 +112,20 @@ def test_what_a_node_tells_beside_its_change_is_not_believed(monkeypatch):
     assert all_alike(results) and min(results[0]["1.running_var"]) > 0
 
 
-@pytest.mark.parametrize(("attack", "factor"), [(Reversal, 1), (Collusion, 1)])
-def test_a_lasting_attack_on_skewed_data_hurts_the_mean_and_not_screened(attack, factor):
-    def honest_accuracy(mixing, faulty):
-        def script():
-            model, optimizer = fresh()
-            callbacks = [attack(factor, faulty)] * (rank() in faulty)
-            with join(model, optimizer, mixing=mixing, callbacks=callbacks):
-                train(model, optimizer, 200, skewed=True)
-            return accuracy(model)
+@pytest.mark.parametrize(("attack", "factor"), [(Reversal, 1), (Collusion, 2)])
+def test_lasting_attacks_on_skewed_data_hurt_the_mean_and_not_screened(attack, factor):
+    """The honest hold eight of the ten classes."""
 
-        return simulate(script, 6, "complete")[0]
+    def script(mixing):
+        model, optimizer = fresh(lr=0.2)
+        with join(
+            model, optimizer, mixing=mixing, callbacks=[attack(factor, [4, 5])] * (rank() in (4, 5))
+        ) as peer:
+            train(model, optimizer, 200, skewed=True)
+            return accuracy(model), peer.metrics["weights"]
 
-    assert honest_accuracy("screened", [5]) > max(0.7, honest_accuracy("metropolis", [5]) + 0.1)
+    (plain, _), (screened, weights) = (simulate(partial(script, rule), 7)[0] for rule in (None, "screened"))
+    assert screened > max(0.65, plain + 0.03) and weights[4] + weights[5] < weights[1] / 2
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,10 @@ class Mixing(Part):
             add_gap(pull, weights[neighbour], views[neighbour], own)
         return pull
 
+    def pull_buffers(self, own: Tensor, views: Mapping[int, View], weights: Mapping[int, float]) -> Tensor:
+        """The same for the float buffers, which `check` has not seen."""
+        return self.pull(own, views, weights)
+
 
 def weighted_sum(weights: Sequence[float], vectors: Sequence[Tensor]) -> Tensor:
     """Σ weight · vector, of two vectors or more. A pass adds four to the sum so far."""

@@ -17,6 +17,7 @@ from decentralized.algorithms.mixing.metropolis import Metropolis
 from decentralized.algorithms.parts import Context, View
 
 _SAMPLE = 2048  # coordinates from which the logged weights are estimated
+_SPOILT = 4  # times the median distance of the neighbours' buffers
 _RADIUS = 1.5  # times the buckets' median distance
 _PAIRS_FROM = 8  # nodes. With fewer, one attacker would spoil too large a share of the buckets.
 
@@ -82,11 +83,20 @@ class Trimmed(Median):
         return min(self.settings.trim, super().trim(count))
 
 
-class Clipped(Metropolis, Aggregator):
+class Wary(Metropolis):
+    """A neighbour whose weights pass may still send spoilt buffers, so these are judged on their own."""
+
+    def pull_buffers(self, own: Tensor, views: Mapping[int, View], weights: Mapping[int, float]) -> Tensor:
+        distances = {neighbour: _distance(own, view) for neighbour, view in views.items()}
+        limit = _SPOILT * statistics.median_low([each for each in distances.values() if each] or [0.0])
+        return self.pull(own, {n: view for n, view in views.items() if distances[n] <= limit}, weights)
+
+
+class Clipped(Wary, Aggregator):
     """ClippedGossip: x = y + Σ_j W_ij clip(y_j − y, τ), which scales W_ij by min(1, τ / ‖y_j − y‖).
 
     By default τ is the lower median of the neighbours' distances, so it is at most an honest one's
-    while at least half are honest.
+    while at least half are honest. Of two neighbours, one could make that 0, so there τ is at least ‖y − x‖.
 
     Under `broadcast` it is centered clipping after bucketing: the nodes' sums are averaged in random buckets,
     and each bucket pulls the model's sum by at most τ. That is 1.5 times their median distance by default.
@@ -99,6 +109,12 @@ class Clipped(Metropolis, Aggregator):
         """A neighbour or a bucket that is further than this many τ gets no weight."""
         bucket: PositiveInt | None = None
         """Under `broadcast`: nodes to average before clipping. The default is 2, or 1 under 8 nodes."""
+
+    _stride = 0.0  # ‖y − x‖
+
+    def note(self, change: Tensor) -> Note:
+        self._stride = float(change.norm())
+        return super().note(change)
 
     def trust(self, heard: Heard) -> Sequence[float]:
         count = len(heard.nodes)
@@ -120,7 +136,9 @@ class Clipped(Metropolis, Aggregator):
         distances = {neighbour: _distance(own, view) for neighbour, view in views.items()}
         # Neighbours that have not trained yet are where this node is. A τ of 0 would keep them all there.
         apart = [distance for distance in distances.values() if 0 < distance < math.inf]
-        radius = self.settings.radius or statistics.median_low(apart or [1.0])
+        radius = self.settings.radius or max(
+            statistics.median_low(apart or [1.0]), self._stride * (len(views) == 2)
+        )
         limit = radius * (self.settings.cutoff or math.inf)
         return {
             neighbour: weights[neighbour] * radius / max(distance, radius) if distance <= limit else 0.0
@@ -133,7 +151,7 @@ def _distance(own: Tensor, view: View) -> float:
     return math.sqrt(torch.dot(gap, gap))
 
 
-class Loss(Metropolis):
+class Loss(Wary):
     """W_ij ∝ W_ij exp(−β loss_j), over the neighbours and the node itself.
 
     A loss that is not finite gets no weight. A node that has no loss, for want of data, counts as

@@ -206,3 +206,17 @@ def test_agreement_is_the_cosine_between_neighbours_updates():
 def test_an_unsound_combination_is_refused_with_the_reason(tables, reason):
     with pytest.raises(InputError, match=reason):
         PeerSettings.parse(**tables)
+
+
+def test_a_neighbour_that_stays_close_does_not_cut_a_ring():
+    clipped, views = rule(rule="clipped"), {1: View(torch.full((7,), 1e-6)), 2: View(torch.ones(7))}
+    clipped.note(torch.ones(7))
+    assert mix(clipped, torch.zeros(7), views)[1] == pytest.approx({1: 1 / 3, 2: 1 / 3})
+
+
+@pytest.mark.parametrize("name", ["clipped", "loss"])
+def test_spoilt_buffers_are_left_out_although_the_weights_pass(name):
+    views = {n: View(torch.full((7,), value)) for n, value in {1: 2.0, 2: 3.0, 3: -1e30}.items()}
+    assert (
+        rule(rule=name).pull_buffers(torch.ones(7), views, dict.fromkeys(views, 0.25)).tolist() == [0.75] * 7
+    )
