@@ -30,7 +30,7 @@ RULES["trimmed"]["mixing.trim"] = len(FAULTY)
 LASTING = ("reverse", "collude")
 TABLE = [
     *((rule, attack, SEEDS if rule == "screened" else SEEDS[:1]) for rule in RULES for attack in LASTING),
-    ("screened", "none", SEEDS[:1]),
+    *((rule, "collude x0.5", SEEDS[:1]) for rule in ("mean", "screened")),
     ("screened", "flip", SEEDS[:1]),
 ]
 
@@ -58,7 +58,10 @@ def measure(settings: dict[str, Any], seed: int) -> dict[str, Any]:
 
 
 def result(kept: Kept, rule: str, attack: str, seed: int) -> dict[str, Any] | None:
-    faulty = {} if attack == "none" else {"faulty.nodes": FAULTY, "faulty.kind": attack}
+    kind, _, factor = attack.partition(" x")
+    faulty = {"faulty.nodes": FAULTY, "faulty.kind": kind} | (
+        {"faulty.factor": float(factor)} if factor else {}
+    )
     return kept.get(f"{rule} / {attack} / seed {seed}", lambda: measure(RULES[rule] | faulty, seed))
 
 
@@ -77,9 +80,9 @@ def print_table(kept: Kept) -> None:
                 f"{100 * (yardsticks[seed] - found['accuracy']):.1f}" if found["accuracy"] else "diverged"
                 for seed, found in runs.items()
             ]
-            weight = statistics.fmean(found.get("faulty weight", 0) for found in runs.values())
+            weight = statistics.fmean(found["faulty weight"] for found in runs.values())
             accuracy = percent(found["accuracy"] for found in runs.values())
-            print_row([rule, attack, accuracy, ", ".join(lost), f"{weight:.3f}" * (attack != "none")])
+            print_row([rule, attack, accuracy, ", ".join(lost), f"{weight:.3f}"])
 
 
 if __name__ == "__main__":

@@ -67,11 +67,11 @@ class FaultySettings(Settings):
     kind: Literal["labels", "flip", "noise", "scale", "reverse", "collude"]
     """What they do. `reverse` and `collude` forge the updates of `broadcast`."""
     factor: float | None = Field(None, gt=0)
-    """How strongly. The default is 1 for `flip` and `reverse`, 0.5 for `collude`, and else 10."""
+    """How strongly. The default is 1 for `flip` and `reverse`, 2 for `collude`, and else 10."""
 
     @property
     def strength(self) -> float:
-        return self.factor or {"flip": 1.0, "reverse": 1.0, "collude": 0.5}.get(self.kind, 10.0)
+        return self.factor or {"flip": 1.0, "reverse": 1.0, "collude": 2.0}.get(self.kind, 10.0)
 
     @property
     def forges(self) -> bool:
