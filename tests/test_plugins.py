@@ -48,7 +48,7 @@ def through_a_file(state):
 def test_the_manual_shows_the_files_as_they_are_and_its_script_runs(monkeypatch):
     *classes, script = blocks("python")
     files = [path.read_text(encoding="utf-8") for path in ROOT.glob("run/*.py")]
-    assert len(classes) == 5
+    assert len(classes) == 6
     for shown in classes:
         assert any(shown in file for file in files), shown
     monkeypatch.chdir(ROOT)

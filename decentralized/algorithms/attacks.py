@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Collection
 from statistics import median_low
+from typing import ClassVar
 
 import numpy as np
 from torch import Tensor
@@ -21,7 +22,7 @@ _UNSTABLE = 4  # times the length of an honest update
 class Attack(Hooks):
     """`faulty` are all nodes that attack. This one sees the others' updates a round late."""
 
-    state: tuple[str, ...] = ("honest",)  # type: ignore[misc]
+    state: ClassVar[tuple[str, ...]] = ("honest",)
 
     def __init__(self, factor: float, faulty: Collection[int]) -> None:
         self._factor, self._faulty = factor, faulty

@@ -41,7 +41,7 @@ class AggregatingExchange(CommonExchange):
 
     def _add(self, entry: Entry, pull: tuple[Tensor, float, int] | None) -> None:
         """The weight that it tells is not used."""
-        weight, skew, payload = self._read(entry)
+        weight, skew, payload = self._unpack(entry)
         buffers = self._buffers.decode(bytes(payload["buffers"]))
         told = Told(self._sharing.decode(entry.origin, payload), buffers)
         if not self._sharing.is_over(entry.round):

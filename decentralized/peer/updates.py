@@ -211,7 +211,7 @@ class UpdateExchange(Exchange):
         self._common.changed()
 
     def _add(self, entry: Entry, pull: tuple[Tensor, float, int] | None) -> None:
-        weight, skew, payload = self._read(entry)
+        weight, skew, payload = self._unpack(entry)
         buffers = self._buffers.decode(bytes(payload["buffers"]))
         self._sharing.receive(entry.origin, payload, pull)
         self._buffers.add(buffers, weight)
@@ -221,7 +221,7 @@ class UpdateExchange(Exchange):
         self._buffers.end_round(round)
 
     @staticmethod
-    def _read(entry: Entry) -> tuple[float, int, Payload]:
+    def _unpack(entry: Entry) -> tuple[float, int, Payload]:
         match unpack_unwalked(entry.values):
             case [float() as weight, int() as skew, bytes(), bytes(), bytes(), bytes()] as values if (
                 0 <= weight <= 1 and 0 <= skew < 256

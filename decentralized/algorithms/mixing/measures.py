@@ -69,7 +69,7 @@ def _survey(sums: Floats, total: Floats, margin: int, found: DoublesOut) -> None
                 gap = row[i] - common[i]
                 squares[i] += gap * gap
                 along[i] += gap * common[i]
-            agreed = voted = 0
+            agreed = voted = np.int32(0)
             for i in range(len(row)):
                 vote = np.int32(votes[i] * (np.int32(row[i] > 0) - np.int32(row[i] < 0)))
                 agreed += vote

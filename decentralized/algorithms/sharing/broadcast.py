@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -61,8 +61,8 @@ class Broadcast(SignedTopK):
     common = True
     settings: Settings
     accumulator: Tensor  # e
-    resident = ("z", "accumulator")
-    state = (*resident, "k", "later", "skew", "moments")
+    resident: ClassVar[tuple[str, ...]] = ("z", "accumulator")
+    state: ClassVar[tuple[str, ...]] = (*resident, "k", "later", "skew", "moments")
 
     skew = 0.0  # s, from 0 to 1. The exchange sets it.
     later = 0.0  # ρ after the first step
