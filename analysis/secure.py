@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from analysis import language
 from analysis.accuracy import Results, Trial
 from analysis.harness import SEEDS, W1, Kept, percent, print_row, run
 
@@ -18,7 +19,7 @@ SECURE = {"privacy.secure": True}
 ROWS = {
     "W1": ("W1", SECURE),
     "W1, budget 34 kB": ("W1", SECURE | {"sharing.budget": 34_000}),
-    **{workload: (workload, SECURE) for workload in ("IID", "Adam", "CNN")},
+    **{workload: (workload, SECURE) for workload in ("Adam", "CNN")},
 }
 
 
@@ -49,3 +50,11 @@ if __name__ == "__main__":
                 fewer = full["bytes"] / statistics.fmean(found["bytes"] for found in runs)
                 cells += [percent(found["accuracy"] for found in runs), f"{fewer:.0f}x"]
             print_row([row, *cells, len(plain)])
+    print()
+    print_row(["W2, IID", "Loss", "MB per node"], header=True)
+    for name, more in {"secure": SECURE, "without": {}}.items():
+        work = partial(
+            language.script, "run/w2.py", 8, "regular:3", "broadcast", SEEDS[0], "--data=iid", **more
+        )
+        if found := kept.get(f"W2 {name} / seed {SEEDS[0]}", work):
+            print_row([name, f"{found['loss']:.3f}", f"{found['bytes'] / 1e6:.1f}"])

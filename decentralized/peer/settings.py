@@ -261,8 +261,8 @@ def _refusals(settings: PeerSettings, changing_graph: bool, directed_graph: bool
         steering = "validation.plateau, stop and fall_back"
         if settings.network.mode == "async":
             yield f"{steering} need network.mode = 'sync': all nodes decide in one and the same round"
-        if settings.privacy and settings.privacy.promise:
-            yield f"{steering} would void the guarantee of {settings.privacy.promise}: the nodes tell their scores"
+        if promise := settings.privacy and settings.privacy.promise:
+            yield f"{steering} would void the guarantee of {promise}: the nodes tell their scores"
 
 
 def _secure_refusals(settings: PeerSettings, shares: str, mixes: str) -> Iterator[str]:
