@@ -19,7 +19,8 @@ class Mixing(Part):
     """In a round, `weights` runs once, then `check`, and then `pull` for each vector that is mixed."""
 
     class Settings(Part.Settings):
-        agreement: bool | None = None  # log how far the neighbours' updates agree with the node's own
+        agreement: bool | None = None
+        """Log how far the neighbours' updates agree with the node's own."""
 
         def needs_whole_views(self) -> str | None:
             """Why the rule is unsound on views of some coordinates, if it is."""
@@ -54,6 +55,10 @@ class Mixing(Part):
         for neighbour in sorted(views.keys() - whole):
             add_gap(pull, weights[neighbour], views[neighbour], own)
         return pull
+
+    def pull_buffers(self, own: Tensor, views: Mapping[int, View], weights: Mapping[int, float]) -> Tensor:
+        """The same for the float buffers, which `check` has not seen."""
+        return self.pull(own, views, weights)
 
 
 def weighted_sum(weights: Sequence[float], vectors: Sequence[Tensor]) -> Tensor:
