@@ -117,6 +117,8 @@ def _least_noise(spent: Callable[[float], float], epsilon: float) -> float:
     def excess(log: float) -> float:
         return math.log(max(spent(math.exp(log)), 1e-300) / epsilon)
 
+    if excess(_LOGS[1]) >= 0:  # an earlier life has spent it all
+        return math.exp(_LOGS[1])
     return math.exp(optimize.brentq(excess, *_LOGS, xtol=1e-5) + 1e-4)  # on the safe side of the root
 
 

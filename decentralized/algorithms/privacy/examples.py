@@ -2,7 +2,6 @@
 
 import logging
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,16 +10,12 @@ from decentralized.algorithms.hooks import Mean, Step
 from decentralized.algorithms.parts import Context, Part
 from decentralized.algorithms.privacy import layers
 from decentralized.algorithms.privacy.account import Account, noise_for
+from decentralized.algorithms.privacy.clipped import ClippedSum
 from decentralized.algorithms.privacy.sampling import Draws
 from decentralized.algorithms.privacy.secret import add_noise, secret_normal
 from decentralized.algorithms.privacy.settings import PrivacySettings
-from decentralized.algorithms.privacy.wrapped import import_opacus
-from decentralized.errors import InputError, NodeError
+from decentralized.errors import InputError
 
-_OPACUS = import_opacus()
-_GHOST = _OPACUS.optimizers.DPOptimizerFastGradientClipping
-# The others adapt the clip to the data with noise of their own, or span several processes.
-_KNOWN = _OPACUS.optimizers.DPOptimizer, _OPACUS.optimizers.DPPerLayerOptimizer, _GHOST
 _COUNT_NOISE = 60  # samples, at ε = 1. It takes about half a percent of the budget.
 
 
@@ -41,15 +36,10 @@ class ExampleNoise(Part):
         model, self._optimizer, self._local_steps = context.local.dp_sgd
         self.account = Account(settings.delta, context.local.privacy_journal)
         self.mean_samples: float | None = None
-        self._draws, self._suspects = Draws(), layers.suspects(model)
-        self._clipper = _ghost_clipper(model) if isinstance(self._optimizer, _GHOST) else None
+        self._draws, self._sum = Draws(), ClippedSum(model, self._optimizer)
+        self._suspects, self._buffers = layers.suspects(model), layers.FixedBuffers(model)
         self._noise: float | None = None
         self._has_warned = False
-        if type(self._optimizer) not in _KNOWN:
-            raise InputError(
-                f"privacy.unit = 'example' cannot account for a {type(self._optimizer).__name__}. "
-                "Give make_private clipping='flat' or 'per_layer', and a model in one process."
-            )
         if settings.clip and not math.isclose(settings.clip, self._optimizer.max_grad_norm, rel_tol=1e-6):
             raise InputError(
                 f"privacy.clip: is {settings.clip:g}, but Opacus clips to max_grad_norm = "
@@ -71,9 +61,10 @@ class ExampleNoise(Part):
 
     def before_step(self, step: Step) -> None:
         optimizer, target = self._optimizer, self.settings.epsilon
-        self._require_clipped(step.optimizer)
+        sums, terms = self._sum.take(step.optimizer)
         layers.refuse_leaks(self._suspects)
-        rate = self._draws.take()
+        self._buffers.refuse_changes()
+        rate = self._draws.take(terms.count)
         noise = optimizer.noise_multiplier = self._multiplier(rate)
         step.optimizer.zero_grad()  # an optimizer leaves alone what has no gradient
         if target and self.account.epsilon(rate, noise) > target:
@@ -81,10 +72,9 @@ class ExampleNoise(Part):
         self.account.spend_step(rate, noise)
         self._noise = noise
         batch = optimizer.expected_batch_size if optimizer.loss_reduction == "mean" else 1
-        for parameter in optimizer.params:
-            total = parameter.summed_grad.to("cpu", torch.float64, copy=True).flatten()
-            parameter.summed_grad = None  # it is good for one step
-            noisy = add_noise(total, noise * optimizer.max_grad_norm).div_(batch)
+        for parameter, total in zip(optimizer.params, sums, strict=True):
+            exact = total.to("cpu", torch.float64, copy=True).flatten()
+            noisy = add_noise(exact, noise * terms.clip).div_(batch)
             parameter.grad = torch.empty_like(parameter).copy_(noisy.view_as(parameter))
 
     def metrics(self) -> dict[str, float]:
@@ -103,25 +93,6 @@ class ExampleNoise(Part):
             )
         return noise
 
-    def _require_clipped(self, stepping: torch.optim.Optimizer) -> None:
-        optimizer, clipper = self._optimizer, self._clipper
-        sums = [getattr(parameter, "summed_grad", None) for parameter in optimizer.params]
-        if stepping is not optimizer.original_optimizer or any(total is None for total in sums):
-            raise NodeError(
-                f"this step of {type(stepping).__name__} has passed Opacus by, so it would leave with no "
-                "privacy. Train the model only through the optimizer that make_private returns."
-            )
-        if optimizer.accumulated_iterations > 1:
-            raise NodeError("a private step takes one batch. To take it in parts, use a BatchMemoryManager.")
-        if clipper:
-            norms, clipper._per_sample_gradient_norms = clipper._per_sample_gradient_norms, None
-            is_fixed = not hasattr(optimizer, "_adjusted_noise_multiplier")
-            if norms is None or clipper.max_grad_norm != optimizer.max_grad_norm or not is_fixed:
-                raise NodeError(
-                    "this step's gradients were not clipped to a fixed max_grad_norm. With "
-                    "grad_sample_mode='ghost', take the loss from the criterion that make_private returns."
-                )
-
     def _warn_of_the_end(self) -> None:
         if not self._has_warned:
             self._has_warned = True
@@ -129,14 +100,3 @@ class ExampleNoise(Part):
                 "node %d: it has spent privacy.epsilon, so its further steps change nothing",
                 self.context.node,
             )
-
-
-def _ghost_clipper(model: torch.nn.Module) -> Any:
-    """It is known only to the layers that it has put hooks on."""
-    owners = (getattr(hook, "__self__", None) for m in model.modules() for hook in m._forward_hooks.values())
-    kind = _OPACUS.grad_sample.GradSampleHooksFastGradientClipping
-    if clipper := next((owner for owner in owners if isinstance(owner, kind)), None):
-        return clipper
-    raise InputError(
-        "join: the optimizer is Opacus's, but the model is not the one that make_private returned"
-    )

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
+from torch.nn.utils.parametrizations import _SpectralNorm
 
 from decentralized.errors import InputError
 
@@ -24,6 +26,41 @@ def refuse_leaks(layers: Iterable[Named]) -> None:
             raise InputError(
                 f"privacy.unit = 'example' cannot protect the layer {name} ({type(layer).__name__}): {leak}"
             )
+
+
+class FixedBuffers:
+    """A layer of the user's own may keep statistics too. That shows only when its buffers change."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._layers = [
+            (name, layer, first)
+            for name, layer in model.named_modules()
+            if (first := {key: buffer.to("cpu", copy=True) for key, buffer in _statistics(layer).items()})
+        ]
+
+    def refuse_changes(self) -> None:
+        for name, layer, first in self._layers:
+            for key, was in first.items():
+                now = layer.get_buffer(key).to(was)
+                if now.shape != was.shape or not torch.allclose(now, was, 0, 0, equal_nan=True):
+                    raise InputError(
+                        f"privacy.unit = 'example' cannot protect the layer {name} ({type(layer).__name__}): "
+                        f"its buffer {key} changes in training, so it may keep exact statistics of the data. "
+                        "Keep it fixed."
+                    )
+
+
+def _statistics(layer: nn.Module) -> dict[str, Tensor]:
+    """Not counters, caches that are never saved, or what follows from the weights alone."""
+    if isinstance(layer, _SpectralNorm) or hasattr(layer, "weight_orig"):
+        return {}
+    return {
+        key: buffer
+        for key, buffer in layer.named_buffers(recurse=False)
+        if buffer.is_floating_point()
+        and buffer.layout == torch.strided
+        and key not in layer._non_persistent_buffers_set
+    }
 
 
 def _leak(layer: nn.Module) -> str | None:

@@ -2,7 +2,7 @@
 
 import secrets
 import threading
-from collections import Counter
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 from weakref import ref
@@ -26,32 +26,41 @@ class Draws:
     """
 
     def __init__(self) -> None:
-        self._waiting = Counter[Any]()  # by sampler
+        self._waiting: dict[Any, deque[int]] = {}  # their sizes, by sampler
         _current.draws, PoissonSampler.__iter__ = ref(self), _followed
 
     def of(self, sampler: Any) -> Iterator[list[int]]:
         """One epoch. What was left of its last one is dropped."""
-        del self._waiting[sampler]
+        self._waiting.pop(sampler, None)
         batches = _draw_batches(sampler)
         while True:
             with _SecretRand() as source:
                 if (batch := next(batches, None)) is None:
                     return
-            self._waiting[sampler] += source.was_used
+            if source.was_used:
+                self._waiting.setdefault(sampler, deque()).append(len(batch))
             # Dropout's masks go by a sample's place in the batch, so they would tell of the others.
             torch.manual_seed(secrets.randbits(63))
             yield batch
 
-    def take(self) -> float:
+    def take(self, gradients: int) -> float:
         """The sampling rate of the batch that a step is about to use. In doubt, the highest."""
-        if not (waiting := +self._waiting):
+        self._waiting = waiting = {sampler: sizes for sampler, sizes in self._waiting.items() if sizes}
+        if not waiting:
             raise NodeError(
                 "this step has no new batch from Opacus's Poisson sampler, so epsilon would be false. "
                 "Take one step for each batch of the loader that make_private returns, with "
                 "poisson_sampling=True, and start to read it after join."
             )
-        sampler = max(waiting, key=lambda sampler: sampler.sample_rate)
-        self._waiting = waiting - Counter([sampler])
+        if not (fitting := [sampler for sampler, sizes in waiting.items() if max(sizes) >= gradients]):
+            raise NodeError(
+                "Opacus has clipped more gradients than this step's batch has examples, so epsilon would be "
+                "false. Take one step for each batch, add no rows to it, and keep one row for each example "
+                "on the first axis of every layer's input."
+            )
+        sampler = max(fitting, key=lambda sampler: sampler.sample_rate)
+        while waiting[sampler].popleft() < gradients:  # the loop has passed over that batch
+            pass
         return min(1.0, float(sampler.sample_rate))
 
 

@@ -7,9 +7,9 @@ from decentralized.records.folder import NodeFolder
 from decentralized.runner.experiment import Experiment
 
 pytest.importorskip("opacus")
-dp = pytest.importorskip("dp_accounting")
 
-from decentralized.algorithms.privacy.account import Account, noise_for  # noqa: E402
+from decentralized.algorithms.privacy.account import Account, noise_for
+from tests.algorithms.privacy.test_noise import renyi_epsilon
 
 
 @pytest.mark.parametrize(
@@ -17,6 +17,7 @@ from decentralized.algorithms.privacy.account import Account, noise_for  # noqa:
     [(20, [(0.064, 1.5, 160)]), (1e6, [(0.004, 1.1, 2000)]), (5, [(1.0, 30.0, 20), (0.1, 4.0, 100)])],
 )
 def test_epsilon_agrees_with_a_second_accountant(count_noise, series):
+    dp = pytest.importorskip("dp_accounting")
     account, events = Account(1e-5, None), [dp.GaussianDpEvent(count_noise)]
     account.spend(count_noise)
     for rate, noise, steps in series:
@@ -55,8 +56,7 @@ def test_what_the_first_release_stored_keeps_its_meaning(tmp_path):
     (tmp_path / "privacy.json").write_text('{"format": 1, "load": 0.25}')
     account = Account(1e-5, AccountFile(NodeFolder(tmp_path)))
     account.load_state_dict({"load": 0.125})
-    expected = dp.rdp.RdpAccountant().compose(dp.GaussianDpEvent(2)).get_epsilon(1e-5)
-    assert account.epsilon() == pytest.approx(expected, rel=2e-3)
+    assert account.epsilon() == pytest.approx(renyi_epsilon([4], 1e-5), rel=2e-3)
 
     stored = {"clip": 1.0, "noise": 2.0, "delta": 1e-5, "audit": False, "gate_window": 50}
     for table in (stored, stored | {"unit": "node"}):

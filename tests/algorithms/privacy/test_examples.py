@@ -23,6 +23,8 @@ from tests.algorithms.privacy.loops import BATCHES, epoch, plain, weights, wrapp
 
 pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook")
 
+PER_LAYER = {"clipping": "per_layer", "max_grad_norm": [1, 1]}
+
 
 def alone(script, **options):
     return simulate(script, 1, **options)[0]
@@ -32,11 +34,7 @@ def steps_in(out, node=0):
     return json.loads((out / f"nodes/{node}/privacy.json").read_text())["steps"]
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{}, {"grad_sample_mode": "ghost"}, {"clipping": "per_layer", "max_grad_norm": [1, 1]}],
-    ids=str,
-)
+@pytest.mark.parametrize("options", [{}, {"grad_sample_mode": "ghost"}, PER_LAYER], ids=str)
 def test_a_wrapped_loop_is_private_without_asking_and_ends_with_one_model(options, tmp_path):
     def script():
         model, optimizer, *loss, loader = wrapped(**options)
@@ -71,6 +69,58 @@ def test_no_seed_repeats_the_noise_or_the_batches():
     assert not torch.equal(batch, other) and stats.binomtest(len(batch), 200, 0.25).pvalue > 1e-9
 
 
+@pytest.mark.parametrize("options", [{"grad_sample_mode": "ghost"}, PER_LAYER], ids=str)
+def test_the_noise_follows_the_clip_that_was_used(options):
+    def script():
+        model, optimizer, *loss, loader = wrapped(nn.Linear(4, 5000), noise_multiplier=100.0, **options)
+        before, clip = weights(model), optimizer.max_grad_norm
+        with join(model, optimizer):
+            optimizer.max_grad_norm /= 10  # as a scheduler of Opacus does, with no effect on these modes
+            epoch(model, optimizer, itertools.islice(loader, 1), *loss)
+        return (weights(model) - before).std() / (0.5 * 100 * clip / 50)
+
+    assert alone(script) == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize("options", [{}, PER_LAYER], ids=str)
+def test_no_example_makes_the_node_fail(options):
+    def script():
+        model, optimizer, loader = wrapped(**options)
+        loader.dataset.tensors[0][:20, 0] = torch.tensor([torch.nan, torch.inf]).repeat(10)
+        with join(model, optimizer):
+            for _ in range(5):
+                epoch(model, optimizer, loader)
+        x, y = (each[20:] for each in loader.dataset.tensors)
+        return (model(x).argmax(1) == y).float().mean()
+
+    assert alone(script) > 0.8
+
+
+@pytest.mark.parametrize("options", [{}, {"grad_sample_mode": "ghost"}, PER_LAYER], ids=str)
+def test_an_empty_batch_is_a_step_like_any_other(options):
+    def script():
+        model, optimizer, *loss, loader = wrapped(**options)
+        loader.batch_sampler.sample_rate, before = 1e-12, weights(model)
+        with join(model, optimizer, local_steps=BATCHES) as peer:
+            epoch(model, optimizer, loader, *loss)
+        return peer.round, weights(model) - before
+
+    rounds, change = alone(script)
+    assert rounds == 1 and change.isfinite().all() and change.all()
+
+
+def test_a_loop_may_read_ahead_and_pass_over_batches(tmp_path):
+    def script():
+        layer = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)).requires_grad_(False)
+        model, optimizer, loader = wrapped(nn.Sequential(layer, nn.Linear(4, 2)))  # its buffers may change
+        with join(model, optimizer):
+            for _ in range(5):
+                epoch(model, optimizer, list(loader)[2:])
+
+    alone(script, out=tmp_path / "run")
+    assert steps_in(tmp_path / "run") == [[0.25, 1.0, 10]]
+
+
 def test_the_parts_of_a_batch_count_as_one_step(tmp_path):
     def script():
         model, optimizer, loader = wrapped()
@@ -98,6 +148,18 @@ def test_steps_stop_counting_when_the_target_is_spent(rounds, caplog):
     assert (1.999 if rounds else 1.8) < epsilon <= 2
     assert not torch.equal(seen[0], seen[1]) and torch.equal(seen[2], seen[4])
     assert caplog.text.count("has spent privacy.epsilon") == 1
+
+
+def test_an_account_that_is_over_the_target_from_the_start_allows_no_step(tmp_path):
+    def script():
+        (tmp_path / "run/nodes/0/privacy.json").write_text('{"format": 1, "load": 9}')
+        model, optimizer, loader = wrapped()
+        before = weights(model)
+        with join(model, optimizer, rounds=1, privacy={"epsilon": 2}):
+            epoch(model, optimizer, loader)
+        return torch.equal(before, weights(model))
+
+    assert alone(script, out=tmp_path / "run")
 
 
 def test_a_rewind_and_an_older_state_leave_the_account_as_it_is():
@@ -147,6 +209,38 @@ def inner(model, optimizer, loader):
     optimizer.original_optimizer.step()
 
 
+def augmented(model, optimizer, loader):
+    epoch(model, optimizer, ((torch.cat([x, -x]), torch.cat([y, 1 - y])) for x, y in loader))
+
+
+def accumulated(model, optimizer, loader):
+    for _ in range(BATCHES - 1):
+        optimizer.signal_skip_step()
+    epoch(model, optimizer, loader)
+
+
+def unfrozen():
+    model = nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 2))
+    model, optimizer, loss, loader = wrapped(model, grad_sample_mode="ghost")
+    return model.requires_grad_(True), optimizer, loader, loss
+
+
+class Folded(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x.reshape(-1, 1)).view(len(x), 4, 2).sum(1)
+
+
+class Centring(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(4))
+
+    def forward(self, x):
+        centred = x - self.centre
+        self.centre.data.lerp_(x.mean(0), 0.1)
+        return centred
+
+
 def normalized():
     return nn.Sequential(nn.Linear(4, 2), nn.BatchNorm1d(2, affine=False))
 
@@ -160,6 +254,11 @@ def normalized():
         (wrapped, reused, "no new batch"),
         (wrapped, inner, "has passed Opacus by"),
         (wrapped, lambda m, _, data: epoch(m, torch.optim.Adam(m.parameters()), data), "Adam has passed"),
+        (wrapped, augmented, "more gradients than this step's batch has examples"),
+        (wrapped, accumulated, "more gradients than"),
+        (lambda: wrapped(Folded(nn.Linear(1, 2))), epoch, "more gradients than"),
+        (lambda: wrapped(nn.Sequential(Centring(), nn.Linear(4, 2))), epoch, "its buffer centre changes"),
+        (unfrozen, epoch, "unfreeze no layer"),
         (lambda: wrapped(noise_multiplier=0.0), epoch, "there is no guarantee"),
         (lambda: wrapped(normalized()), epoch, r"layer 1 \(BatchNorm1d\): it mixes the examples"),
         (lambda: itemgetter(0, 1, 3)(wrapped(grad_sample_mode="ghost")), epoch, "were not clipped"),
@@ -168,9 +267,9 @@ def normalized():
 )
 def test_what_would_make_epsilon_false_is_refused(make, loop, reason):
     def script():
-        model, optimizer, loader = make()
+        model, optimizer, loader, *loss = make()
         with join(model, optimizer, privacy={"unit": "example", "clip": 1}):
-            loop(model, optimizer, loader)
+            loop(model, optimizer, loader, *loss)
 
     with pytest.raises((InputError, NodeError), match=reason):
         alone(script)
