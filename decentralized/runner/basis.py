@@ -36,6 +36,17 @@ def require_same_basis(folder: NodeFolder, basis: Mapping[str, Any]) -> None:
             )
 
 
+def require_known_scale(folder: NodeFolder) -> None:
+    """The first release measured a table's scale under privacy too, and left it out of its checkpoints."""
+    saved = Checkpoints(folder.checkpoints).latest()
+    if saved and "basis" not in saved.get("task", {}):
+        raise ResumeError(
+            "--resume: an earlier version scaled this run's columns by their rows, which privacy forbids. "
+            f"To keep that scale, give --set data.encoding={folder.model} in place of data.classes. If the "
+            "run never wrote that file, name a JSON file with the encoding, or start anew with another --out."
+        )
+
+
 def _change(before: Any, now: Any) -> str | None:
     if before == now:
         return None

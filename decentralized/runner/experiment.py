@@ -106,6 +106,12 @@ class Experiment:
             placement = placement._replace(shares={only: placement.shares[only]})
         return self.tables.prepare(placement._replace(private=self._hides_rows()), self.run.seed)
 
+    def scales_by_ranges(self) -> bool:
+        """Whether privacy keeps it from measuring a table that it would otherwise standardize."""
+        data: Any = getattr(self.tables, "data", None)
+        is_table = self.tables.kind == "supervised" and data.name == "csv"
+        return is_table and data.scale != "none" and not data.encoding and self._hides_rows()
+
     def _hides_rows(self) -> bool:
         """Whether sites must agree on classes and scaling without a word about their rows. Imports torch."""
         from decentralized.algorithms.privacy.settings import PrivacySettings

@@ -11,7 +11,7 @@ from decentralized.peer.peer import Peer
 from decentralized.peer.settings import PeerSettings
 from decentralized.peer.tables import ConsolidateSettings
 from decentralized.records.summary import SCORES
-from decentralized.runner.basis import WithBasis, require_same_basis
+from decentralized.runner.basis import WithBasis, require_known_scale, require_same_basis
 from decentralized.runner.callbacks import (
     GradientClip,
     Personalization,
@@ -30,6 +30,8 @@ def run_experiment(experiment: Experiment, settings: PeerSettings, workload: Wor
     basis = task.describe() | workload.facts(node)
     if folder := connection.config.folder:
         require_same_basis(folder, basis)
+        if experiment.scales_by_ranges():
+            require_known_scale(folder)
     run, needs, train_loss = experiment.run, settings.needs(), TrainLoss()
     if validation := experiment.validation(settings):
         task.hold_out(validation.fraction, validation.samples)

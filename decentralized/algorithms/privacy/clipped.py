@@ -21,7 +21,7 @@ _KNOWN = _OPACUS.optimizers.DPOptimizer, _PER_LAYER, _GHOST
 class Terms(NamedTuple):
     """Of a sum: how many gradients it has, and the longest that one can be."""
 
-    count: int = 0
+    gradients: int = 0
     clip: float = 0.0
 
 
@@ -61,7 +61,7 @@ class ClippedSum:
 
     def _add_part(self, *closure: Any) -> bool:
         part = self._ghost_part(self._ghost) if self._ghost else self._plain_part()
-        self._terms = Terms(self._terms.count + part.count, max(self._terms.clip, part.clip))
+        self._terms = Terms(self._terms.gradients + part.gradients, max(self._terms.clip, part.clip))
         return type(self._optimizer).pre_step(self._optimizer, *closure)
 
     def _plain_part(self) -> Terms:

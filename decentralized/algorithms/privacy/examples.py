@@ -64,7 +64,7 @@ class ExampleNoise(Part):
         sums, terms = self._sum.take(step.optimizer)
         layers.refuse_leaks(self._suspects)
         self._buffers.refuse_changes()
-        rate = self._draws.take(terms.count)
+        rate = self._draws.take(terms.gradients)
         noise = optimizer.noise_multiplier = self._multiplier(rate)
         step.optimizer.zero_grad()  # an optimizer leaves alone what has no gradient
         if target and self.account.epsilon(rate, noise) > target:

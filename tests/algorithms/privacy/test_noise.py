@@ -11,6 +11,7 @@ from scipy import optimize, stats
 from decentralized import rank, read_run, sleep
 from decentralized.errors import InputError
 from decentralized.peer.settings import PeerSettings
+from decentralized.runner.basis import WithBasis
 from decentralized.runner.experiment import Experiment
 from tests.network import Network, Quadratics, Vector
 
@@ -205,6 +206,17 @@ def test_a_resume_says_when_the_account_on_disk_was_lost(caplog, tmp_path, kept)
 def test_what_would_leak_is_refused(tables, reason):
     with pytest.raises(InputError, match=reason):
         PeerSettings.parse(**{"privacy": {"clip": 1, "noise": 1}, **tables})
+
+
+def test_a_table_of_the_first_release_does_not_resume_on_another_scale(launched, tmp_path, monkeypatch):
+    (table := tmp_path / "table.csv").write_text("age,ill\n" + "31,no\n74,yes\n" * 20)
+    run = {"data.path": str(table), "data.classes": ["no", "yes"], "graph.nodes": 1, "checkpoint.every": 1}
+    run |= {"privacy.clip": 1, "privacy.noise": 4}
+    launched(run | {"rounds": 1}, simulated=True)
+    monkeypatch.setattr(WithBasis, "state_dict", lambda self: {"step": 0})  # as that release wrote it
+    launched(run | {"rounds": 2}, simulated=True, resume=True)
+    with pytest.raises(InputError, match=r"--set data\.encoding=.*model\.safetensors"):
+        launched(run | {"rounds": 3}, simulated=True, resume=True)
 
 
 def test_replay_under_noise_needs_public_data():
