@@ -11,6 +11,7 @@ from torch import nn
 from decentralized.algorithms import corrections, mixing, sharing
 from decentralized.algorithms.model import FlatModel
 from decentralized.algorithms.participation import ParticipationSettings
+from decentralized.algorithms.privacy import layers
 from decentralized.algorithms.privacy.settings import PrivacySettings
 from decentralized.errors import InputError
 from decentralized.peer.tables import ValidationSettings
@@ -136,8 +137,13 @@ class PeerSettings:
             self.participation.bounds(nodes)
         if self.privacy and self.is_secure and 1 < nodes < self.privacy.contributors:
             raise InputError(f"privacy.secure needs {self.privacy.contributors} nodes or more, not {nodes}")
-        if self.privacy and self.privacy.epsilon and not rounds:
-            raise InputError("privacy.epsilon is spread over the run, so join needs the number of rounds")
+        if self.privacy:
+            self.privacy.check_run(rounds)
+
+    def check_model(self, model: nn.Module, neighbours: int, nodes: int) -> None:
+        self.sharing.check_model(self.flatten(model), neighbours, nodes)
+        if self.privacy and self.privacy.per_example:
+            layers.refuse_leaks(layers.suspects(model))
 
     def refuse_without_optimizer(self) -> None:
         for registry in REGISTRIES:
@@ -157,8 +163,9 @@ class PeerSettings:
             )
 
     def _optional(self) -> dict[str, dict[str, Any]]:
-        tables = {"privacy": self.privacy, "participation": self.participation}
-        return {name: table.model_dump(exclude_none=True) for name, table in tables.items() if table}
+        tables = {"privacy": self.privacy.describe()} if self.privacy else {}
+        who = self.participation
+        return tables | ({"participation": who.model_dump(exclude_none=True)} if who else {})
 
 
 def _default_method(tables: Mapping[str, Any], init: str, nodes: int) -> str:
@@ -168,15 +175,21 @@ def _default_method(tables: Mapping[str, Any], init: str, nodes: int) -> str:
         not correction
         or corrections.REGISTRY.parse(correction, {"method": "drift"}).part is corrections.Correction
     )
-    averages = not (
-        uncorrected and _is_plain(mixing.REGISTRY.parse(tables.get("mixing"), {"rule": "metropolis"}))
-    )
-    others = any(tables.get(name) for name in ("privacy", "participation"))
+    rule = mixing.REGISTRY.parse(tables.get("mixing"), {"rule": "metropolis"})
+    if _needs_all_updates(rule):
+        return "broadcast"
+    averages = not (uncorrected and _is_plain(rule))
+    by_node = tables.get("privacy") and not PrivacySettings.parse(tables["privacy"], "privacy").per_example
+    others = by_node or tables.get("participation")
     return "delta" if averages or others or init == "keep" or nodes > MOST_BY_DEFAULT else "broadcast"
 
 
 def _is_plain(rule: mixing.Mixing.Settings) -> bool:
     return rule.part is mixing.Metropolis and not any(value for _, value in rule)
+
+
+def _needs_all_updates(rule: mixing.Mixing.Settings) -> bool:
+    return issubclass(rule.part, mixing.Aggregator) and not rule.part.averages
 
 
 def _refusals(settings: PeerSettings, changing_graph: bool, directed_graph: bool) -> Iterator[str]:
@@ -201,7 +214,9 @@ def _refusals(settings: PeerSettings, changing_graph: bool, directed_graph: bool
             "neighbour would first need a whole model. Use broadcast, full, topk, random or jwins."
         )
     if method.common and not _is_plain(settings.mixing):
-        yield f"{shares} adds up all nodes' updates alike, so it takes no [mixing]. Use delta."
+        yield from _aggregator_refusals(settings, shares, mixes)
+    if not method.common and _needs_all_updates(settings.mixing):
+        yield f"{mixes} compares all nodes' updates, so it needs sharing.method = 'broadcast'"
     if method.common and (correction.steers or correction.tracks):
         yield f"{corrects} needs averaging with neighbours, which {shares} does not do. Use delta or full."
     if method.common and settings.init == "keep":
@@ -253,8 +268,24 @@ def _refusals(settings: PeerSettings, changing_graph: bool, directed_graph: bool
         steering = "validation.plateau, stop and fall_back"
         if settings.network.mode == "async":
             yield f"{steering} need network.mode = 'sync': all nodes decide in one and the same round"
-        if settings.privacy and settings.privacy.noisy:
-            yield f"{steering} would void the guarantee of privacy noise: the nodes tell their scores"
+        if promise := settings.privacy and settings.privacy.promise:
+            yield f"{steering} would void the guarantee of {promise}: the nodes tell their scores"
+
+
+def _aggregator_refusals(settings: PeerSettings, shares: str, mixes: str) -> Iterator[str]:
+    rule = settings.mixing
+    for key in ("weights", "agreement"):
+        if getattr(rule, key, None):
+            yield f"mixing.{key} is about neighbours, and {shares} has one common model. Use delta."
+    if not issubclass(rule.part, mixing.Aggregator):
+        yield f"{mixes} weighs neighbours, and {shares} has one common model. Use delta, or 'screened'."
+    if rule.part.state:
+        yield f"{mixes} has a `state`, which a late node would lack under {shares}. Use `heard.notes`."
+    if not settings.network.lockstep or settings.network.overlap or settings.participation:
+        yield (
+            f"{mixes} with {shares} needs network.mode = 'sync', with no deadline, no overlap and no "
+            "[participation]: all nodes must compare the same updates, of most nodes, in each round"
+        )
 
 
 def _secure_refusals(settings: PeerSettings, shares: str, mixes: str) -> Iterator[str]:

@@ -30,6 +30,7 @@ _LACKS = {
     "shuffle_labels": "cannot shuffle labels",
     "validate": "holds no samples out for validation",
     "personalize": "trains no private model",
+    "examples": "has no fixed set of examples",
     "audit": "does not measure what an update reveals",
 }
 
@@ -105,12 +106,18 @@ class Experiment:
             placement = placement._replace(shares={only: placement.shares[only]})
         return self.tables.prepare(placement._replace(private=self._hides_rows()), self.run.seed)
 
+    def scales_by_ranges(self) -> bool:
+        """Whether privacy keeps it from measuring a table that it would otherwise standardize."""
+        data: Any = getattr(self.tables, "data", None)
+        is_table = self.tables.kind == "supervised" and data.name == "csv"
+        return is_table and data.scale != "none" and not data.encoding and self._hides_rows()
+
     def _hides_rows(self) -> bool:
         """Whether sites must agree on classes and scaling without a word about their rows. Imports torch."""
         from decentralized.algorithms.privacy.settings import PrivacySettings
 
         privacy = PrivacySettings.parse(self.peer_tables.get("privacy"), "privacy")
-        return privacy.clip is not None or privacy.secure
+        return bool(privacy.promise) or privacy.clip is not None
 
     def resuming(self, file: Path) -> Self:
         """If it names no sharing method, it goes on with that of the run which `file` describes."""
@@ -181,11 +188,18 @@ def _refusals(run: RunSettings, tables: TaskTables, settings: "PeerSettings", no
         yield f"{asker} needs classes, which neither a train.loss for quantities nor a causal model has"
     if run.faulty and (unknown := [node for node in run.faulty.nodes if node >= nodes]):
         yield f"faulty.nodes: there is no node {unknown[0]}: the ids go from 0 to {nodes - 1}"
+    if run.faulty and run.faulty.forges and (settings.is_secure or not settings.sharing.part.common):
+        yield f"faulty.kind = {run.faulty.kind!r} needs sharing.method = 'broadcast', without privacy.secure"
     if replay := getattr(tables, "replay", None):
         if settings.sharing.part.acts_on_steps():
             yield "replay would move weights that the sharing method holds at zero"
-        if settings.privacy and settings.privacy.noisy and not replay.path:
-            yield "replay.path: missing. A draw from the nodes' data would void the guarantee of the noise."
+        if (promise := settings.privacy and settings.privacy.promise) and not replay.path:
+            yield f"replay.path: missing. A draw from the nodes' data would void the guarantee of {promise}."
+    if settings.privacy and settings.privacy.per_example:
+        if not (settings.privacy.epsilon or settings.privacy.noise):
+            yield "privacy.epsilon: missing. Give it, such as 3, or else privacy.noise."
+        if getattr(getattr(tables, "train", None), "local_epochs", None):
+            yield "train.local_epochs would show how many examples a node has. Use train.local_steps."
     if run.schedule:
         rate_by_round(run.schedule, run.rounds)(1)  # the user's function may be missing, or give no number
 
@@ -195,6 +209,8 @@ def _abilities(run: RunSettings, settings: "PeerSettings") -> dict[str, str]:
     wanted = {_METHODS[field]: asker for field, asker in settings.needs().items() if field in _METHODS}
     if run.personal and run.personal.method == "apfl":
         wanted["personalize"] = "personal.method = 'apfl'"
+    if settings.privacy and settings.privacy.per_example:
+        wanted["examples"] = "privacy.unit = 'example'"
     if run.validation:
         wanted["validate"] = "[validation]"
     if run.faulty and run.faulty.kind == "labels":

@@ -61,7 +61,7 @@ def launch(experiment: Experiment, options: Options, started_at: float | None = 
             method = options.start_method or _start_method(experiment)
             engine = Processes(job, method, site, progress, started_at)
         else:
-            engine = SimulatedNodes(job, progress)
+            engine = SimulatedNodes(job, progress, RunFolder(options.out.absolute()))
         tables = experiment.resolved(job.settings)
         before, graph = Records(RunFolder(options.out.absolute()), nodes), schedule.graph
         folder = lock_run(
@@ -127,7 +127,7 @@ def _prepare(experiment: Experiment, nodes: Sequence[int]) -> "Job":
         schedule, workload = experiment.schedule, experiment.workload(nodes)
         if (model := workload.check()) is not None:
             degree = 1 if schedule.is_open else max(len(schedule.neighbours(node)) for node in nodes)
-            settings.sharing.check_model(settings.flatten(model), degree, schedule.size)
+            settings.check_model(model, degree, schedule.size)
         return Job(experiment, _threads(len(nodes)), settings, workload)
     finally:
         gc.freeze()  # or the first collection would walk them all

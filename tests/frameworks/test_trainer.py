@@ -58,7 +58,7 @@ def trainer_for(model, folder, *callbacks, **arguments):
 @pytest.mark.parametrize(("step", "rounds_shown"), [(4, 4), (3, 5)])
 def test_a_just_in_time_checkpoint_keeps_the_account_wherever_it_is_moved(step, rounds_shown):
     """The Trainer takes one more step after that checkpoint, so a round may be shown twice."""
-    pytest.importorskip("dp_accounting")
+    pytest.importorskip("opacus")
     whole, first, second = (GossipCallback(2, privacy=NOISE) for _ in range(3))
     trainer_for(Net(), "whole", whole, max_steps=2 * rounds_shown).train()
     trainer = trainer_for(Net(), "first", first, enable_jit_checkpoint=True)
@@ -120,7 +120,7 @@ def test_nodes_find_their_batch_sizes_and_end_with_one_model():
 
 
 def test_a_smaller_batch_does_not_outlast_the_privacy_budget():
-    pytest.importorskip("dp_accounting")
+    pytest.importorskip("opacus")
     gossip = GossipCallback(2, privacy={"clip": 1.0, "epsilon": 8.0})
     trainer = trainer_for(Net(fits=3), "out", gossip, auto_find_batch_size=True, max_steps=-1)
     with pytest.raises(InputError, match="Pass rounds=16"):
@@ -163,3 +163,29 @@ def test_a_new_trainer_goes_on_in_the_folder_of_one_that_was_interrupted():
         trainer_for(Net(), "out", first, Interrupt(), save_strategy="steps", save_steps=4).train()
     trainer_for(Net(), "out", second, save_strategy="steps").train(True)
     assert (first.peer.round, second.peer.round) == (2, 4)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_model_that_opacus_has_wrapped_keeps_its_account_through_a_resume():
+    opacus = pytest.importorskip("opacus")
+
+    class Private(torch.nn.Sequential):
+        def forward(self, x):
+            return {"loss": super().forward(x).square().mean()}
+
+    def epsilon(steps, resume=None):
+        model, gossip = Private(torch.nn.Linear(4, 2)), GossipCallback(2)
+        _, optimizer, loader = opacus.PrivacyEngine().make_private(
+            module=model,
+            optimizer=torch.optim.SGD(model.parameters(), lr=0.1),
+            data_loader=torch.utils.data.DataLoader(ROWS, 16),
+            noise_multiplier=1.0,
+            max_grad_norm=1.0,
+            wrap_model=False,
+        )
+        trainer = trainer_for(model, "out", gossip, max_steps=steps, save_strategy="steps", save_steps=3)
+        trainer.optimizer, trainer.get_train_dataloader = optimizer, lambda: loader
+        trainer.train(resume)
+        return gossip.peer.epsilon
+
+    assert 0 < epsilon(3) < epsilon(6, "out/checkpoint-3") == pytest.approx(epsilon(6))
