@@ -109,7 +109,7 @@ class Experiment:
     def scales_by_ranges(self) -> bool:
         """Whether privacy keeps it from measuring a table that it would otherwise standardize."""
         data: Any = getattr(self.tables, "data", None)
-        is_table = self.tables.kind == "supervised" and data.name == "csv"
+        is_table = self.run.task.lower() == "supervised" and data.name == "csv"
         return is_table and data.scale != "none" and not data.encoding and self._hides_rows()
 
     def _hides_rows(self) -> bool:
