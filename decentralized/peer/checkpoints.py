@@ -146,6 +146,8 @@ def upgraded(state: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def unwrapped(saved: Mapping[str, Any], identity: Mapping[str, Any]) -> dict[str, Any]:
-    """Format 1 names the layers of a model under DDP with `module.` in front."""
+    """Format 1 names the layers of a model under DDP with `module.` in front, and has no `sharing.masks`."""
+    if "sharing.masks" in identity:  # either rule can go on from the masks that were saved
+        saved = {"sharing.masks": identity["sharing.masks"], **saved}
     layers = [layer.removeprefix("module.") for layer in saved.get("model", ())]
     return {**saved, "model": layers} if layers == identity["model"] else dict(saved)

@@ -206,6 +206,25 @@ def test_it_works_with_no_optimizer():
     assert network.run(program).error(problem.optimum()) < 0.01
 
 
+def test_a_state_from_before_there_was_a_choice_of_masks_loads():
+    network = Network(2, sharing=SPARSE)
+
+    def program():
+        with network.join(Vector(torch.arange(40.0))) as peer:
+            state = peer.state_dict()
+            state["identity"]["sharing.masks"] = "own"
+            with pytest.raises(InputError, match=r"sharing\.masks"):
+                peer.load_state_dict(state)
+            del state["identity"]["sharing.masks"]
+            peer.load_state_dict(state)
+            peer.sync()
+            loaded.append(peer.round)
+
+    loaded = []
+    network.run(program)
+    assert loaded == [1, 1]
+
+
 def test_a_late_node_learns_the_masks_and_is_heard():
     late = {"step_ms": 50, "crashes": [{"node": 0, "at": 0, "restart": 8.5}]}
     problem = sparse_problem(3)
