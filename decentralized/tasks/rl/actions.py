@@ -28,7 +28,7 @@ class Actions:
         high = np.array([bound for box in boxes for bound in box.high.flat], float)
         self.levels = len(low)
         self._middle, self._radius = (low + high) / 2, np.where(high > low, (high - low) / 2, 1)
-        self._unlimited = np.repeat(np.float32([[-1], [1]]), self.levels, axis=1)
+        self._unlimited = np.array([[-1] * self.levels, [1] * self.levels], np.float32)
         if self.choices > MAX_CHOICES:
             raise InputError(
                 f"env.name: its discrete actions combine in more than {MAX_CHOICES:,} ways, "
