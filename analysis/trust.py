@@ -1,4 +1,4 @@
-"""The figures of docs/robustness.md and docs/privacy.md, and of threshold quantization, on W1.
+"""For docs/figures.md: mixing rules with neighbours, personal models and threshold quantization, on W1.
 
 python -m analysis.trust [--seeds 0 1 2] [--only TEXT]
 """
@@ -38,13 +38,11 @@ ROWS: dict[str, dict[str, Any]] = {
         "personal.method": "apfl",
         "validation.every": 300,
     },
-    "epsilon 1": {"privacy.epsilon": 1, "privacy.clip": 0.001, "rounds": 20},
-    "epsilon 8": {"privacy.epsilon": 8, "privacy.clip": 0.01, "rounds": 20},
 }
 
 
 def details(run: Run) -> dict[str, float]:
-    keys = ("epsilon", "validation_accuracy", "personal_accuracy", "personal_alpha")
+    keys = ("validation_accuracy", "personal_accuracy", "personal_alpha")
     found = {key: run.summary[key] for key in keys if key in run.summary}
     if "honest_accuracy" in run.summary:
         honest = [node for id, node in run.nodes.items() if id not in FAULTY]
