@@ -77,7 +77,7 @@ class Exchange(ABC):
     def act(self, action: Request) -> None:
         """Do what the protocol asks of the peer."""
         if isinstance(action, Wanted) and action.kind == MODEL and not self._machine.transfer.repeats(action):
-            with self.model.weights.holding(self.start()) if self._protected else nullcontext():
+            with self.model.weights.holding(self._harmless()) if self._protected else nullcontext():
                 self._lend(action, raw_pieces(self.starting_tensors()))
         elif isinstance(action, Wanted):
             self._machine.transfer.lack(action)
@@ -105,6 +105,10 @@ class Exchange(ABC):
     def meeting(self) -> AbstractContextManager[object]:
         """Around a wait for all nodes, and `line_up`. The weights may hold anything meanwhile."""
         return nullcontext()
+
+    def _harmless(self) -> Tensor:
+        """The weights that a node may show, if its own are protected."""
+        return self.start()
 
     def _extend(self, added: Mapping[Layer, Tensor]) -> None:
         """Here the shared layers are fixed."""

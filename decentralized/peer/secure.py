@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 
 import msgpack
 import torch
+from torch import Tensor
 
 from decentralized.algorithms.model import FlatModel
 from decentralized.algorithms.privacy.masks import Masks, add_up, pack
 from decentralized.algorithms.safeguards import WITHHELD
-from decentralized.algorithms.sharing.secure import BETA, SecureBroadcast
+from decentralized.algorithms.sharing.secure import SecureBroadcast
 from decentralized.errors import NodeError, WireError
 from decentralized.peer.common import CommonExchange
 from decentralized.peer.connection import Connection
@@ -98,6 +99,10 @@ class SecureExchange(CommonExchange):
         willing, self._void = state["secure"]["willing"], state["secure"]["void"]
         self._willing = None if willing is None else set(willing)
 
+    def _harmless(self) -> Tensor:
+        """x may hold a part of the accumulator."""
+        return self._sharing.z
+
     def _guard(
         self, round: int, steps: int, layer_norms: Callable[[], tuple[Sequence[float], Sequence[float]]]
     ) -> float:
@@ -120,7 +125,7 @@ class SecureExchange(CommonExchange):
         group, damping, drift = self._group(round) if has_news else {}, self.hooks.damping, self._drift()
         if group and size:
             keep = 1 - drift.settings.leak * (1 - damping.held) if drift else 1.0
-            self._vectors.accumulate(BETA, self.hooks.correction.shift, owed, {}, keep)
+            self._sharing.accumulate(self.hooks.correction.shift, owed, keep)
         self._is_open, self._was_replaced = True, False
         term = Term(self._masks.key, self._sharing.chain, _digest(group) + _NO_STEPS * (not size), b"")
         if group:

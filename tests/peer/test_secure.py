@@ -229,6 +229,27 @@ def test_no_round_is_repeated_with_another_group(launched, tmp_path, sent):
     assert {round for _, round, *_, masked in sent if masked} == {9, 10}
 
 
+def test_under_adam_a_late_node_gets_no_part_of_an_accumulator():
+    problem, seen = Quadratics(4, length=5000, skew=0), {}
+
+    def script():
+        optimizer = torch.optim.Adam((model := Vector(torch.zeros(5000))).parameters(), 0.002)
+        with decentralized.join(
+            model, optimizer, privacy=SECURE, sharing={"budget": 1000}, rounds=30
+        ) as peer:
+            first = peer.round, model.x.detach().clone()
+            while not peer.done:
+                model.x.grad = problem.gradient(rank(), model.x)
+                optimizer.step()
+                if not rank():
+                    seen[peer.round] = peer.state_dict()["sharing"]
+        return first
+
+    faults = {"crashes": [{"node": 3, "at": 0.2, "restart": 1.8}]}
+    round, weights = simulate(script, 4, simulation=faults, network={"timeout": 1})[3]
+    assert seen[round]["lead"] > 0 and torch.equal(weights, seen[round]["z"])
+
+
 def test_buffers_are_summed_and_a_constant_one_costs_nothing(sent):
     def script():
         model = nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 1))

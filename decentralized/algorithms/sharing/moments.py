@@ -39,6 +39,12 @@ class SecondMoments:
         self._most, self._rows = 0 if context.protected else self._ends[-1], 0
         self._codes: dict[int, np.ndarray] = {}  # of each node that has told any
 
+    @property
+    def exist(self) -> bool:
+        """Whether the optimizer keeps any."""
+        states = self.optimizer.state.values() if self.optimizer else ()
+        return any(name in state for state in states for name in _NAMES)
+
     def resize(self, room: int) -> None:
         """To an update of so many bytes."""
         self._rows = min(self._most, int(_SHARE * room))

@@ -15,6 +15,7 @@ from decentralized.algorithms.sharing.broadcast import Broadcast
 from decentralized.algorithms.subspace import Subspace
 
 BETA = 0.97  # lower forgets more of what the subspace has missed
+ADAPTIVE_BETA, ADAPTIVE_LEAD = 0.95, 0.7  # β and ρ under Adam and its relatives
 MOST_GAIN = 1.7
 DEARER = 4  # times the default budget: a common subspace holds less of a change than a node's own top-k
 HEAD = 64  # bytes of an update that are not masked
@@ -41,9 +42,10 @@ class SecureBroadcast(Broadcast):
 
         e = β e + (y − x)
         w = round(clip(g S e / step));  send w, masked
-        z += Sᵀ mean_j w_j · step;  e −= Sᵀ w · step / g;  x = z
+        z += Sᵀ mean_j w_j · step;  e −= Sᵀ w · step / g;  x = z + ρ e
 
     g = ‖e‖ / ‖S e‖, up to a limit, makes up for what β forgets. It is 1 for layers that travel whole.
+    ρ is 0, except for Adam on alike data: its steps keep their size, so from z it would repeat them for ever.
     Each run of values has a step, which follows the mean of the nodes' peaks. Those are summed too.
     A node's w is so small that no sum can overflow, and what clipping and rounding leave stays in e.
     """
@@ -71,6 +73,9 @@ class SecureBroadcast(Broadcast):
         """A count of the updates in z, and a hash of their sums. Masks cancel only where it is equal."""
         return self._chain.numpy().tobytes()
 
+    def accumulate(self, shift: Tensor | None, owed: float, keep: float) -> None:
+        self.vectors.accumulate(ADAPTIVE_BETA if self.moments.exist else BETA, shift, owed, {}, keep)
+
     def public(self) -> list[Tensor]:
         bases = (basis for pair in self.subspace.bases.values() for basis in pair)
         return [self._chain, self._peaks, self._moving, *bases]
@@ -93,6 +98,9 @@ class SecureBroadcast(Broadcast):
         values, runs = self.subspace.compress(self.accumulator) * bool(size), self.subspace.runs
         gain = math.sqrt(self.vectors.squares() / (np.vdot(values, values) or math.inf))
         self._gains = np.where(self.subspace.is_whole, 1.0, np.clip(gain, 1, MOST_GAIN))
+        if self.moments.exist:
+            delay = (self._gains.max() - 1) / (MOST_GAIN - 1)
+            self.vectors.lead = float(ADAPTIVE_LEAD * delay * np.clip(2.6 - 4 * self.skew, 0, 1))
         values *= self._gains
         whole = np.rint(values / (steps := self._steps())).clip(-self._most, self._most)
         self._own = whole * steps
