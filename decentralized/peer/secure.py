@@ -51,6 +51,7 @@ class SecureExchange(CommonExchange):
         """No group has fewer than `least` members."""
         super().__init__(model, hooks, connection)
         self._least, self._masks, self._file = least, Masks(self._node), GroupFile(connection.config.folder)
+        self._sharing.moments.is_secret = hooks.protects
         self._keys: dict[int, bytes] = {}
         self._willing: set[int] | None = None  # the next group; None is all who have come to the start
         self._contributors = 0  # to the last sum

@@ -229,6 +229,20 @@ def test_no_round_is_repeated_with_another_group(launched, tmp_path, sent):
     assert {round for _, round, *_, masked in sent if masked} == {9, 10}
 
 
+def test_adam_follows_the_pooled_gradient_and_not_the_majority():
+    """One node needs the weights a thousand times more than the two that pull the other way."""
+
+    def script():
+        optimizer = torch.optim.Adam((model := Vector(torch.zeros(2, 2))).parameters(), 0.01)
+        with decentralized.join(model, optimizer, local_steps=1, privacy=SECURE, correction="none"):
+            for _ in range(20):
+                model.x.grad = torch.full((2, 2), 1e-3 if rank() else -1.0)
+                optimizer.step()
+        return model.x.mean().item()
+
+    assert simulate(script, 3)[0] == pytest.approx(0.18, abs=0.03)
+
+
 def test_under_adam_a_late_node_gets_no_part_of_an_accumulator():
     problem, seen = Quadratics(4, length=5000, skew=0), {}
 

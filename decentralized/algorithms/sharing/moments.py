@@ -15,6 +15,7 @@ from decentralized.errors import WireError
 
 _NAMES = ("exp_avg_sq", "square_avg", "sum")  # of v, in the state of Adam, RMSprop and Adagrad
 _SHARE = 0.03  # of an update's bytes
+_UNIT = 2.0**-40  # of a root in fixed point
 _PER_OCTAVE, _LOWEST = 4, -48  # a code c stands for 2^(c / 4 − 48), and 0 for unknown
 _ROOTS = np.exp2(np.arange(256, dtype=np.float32) / _PER_OCTAVE + _LOWEST) * (np.arange(256) > 0)
 
@@ -61,7 +62,17 @@ class SecondMoments:
         if not (self._rows and self.optimizer and self._weights):
             return b""
         first = (round - 1) % -(-self._ends[-1] // self._rows) * self._rows
-        roots = np.zeros(min(self._rows, self._ends[-1] - first), np.float32)
+        roots = self._roots(first, min(self._rows, self._ends[-1] - first))
+        if not roots.any():
+            return b""
+        codes = np.minimum(_ROOTS.searchsorted(roots), 255).astype(np.uint8)
+        return first.to_bytes(4, "little") + codes.tobytes()
+
+    def _roots(self, first: int, count: int) -> np.ndarray:
+        """This node's, of so many rows. One that has no second moment gets 0."""
+        roots = np.zeros(count, np.float32)
+        if not (self.optimizer and self._weights):
+            return roots
         states = self.optimizer.state
         for at, start, end in zip(self._matrices, self._ends, self._ends[1:], strict=False):
             low, high = max(start, first), min(end, first + len(roots))
@@ -71,10 +82,7 @@ class SecondMoments:
                 some = buckets(real(v)[low - start : high - start])
                 rows = torch.cat([bucket.float().sqrt().flatten(1).mean(1) for bucket in some])
                 roots[low - first : high - first] = rows.nan_to_num().clamp(min=_ROOTS[1]).cpu().numpy()
-        if not roots.any():
-            return b""
-        codes = np.minimum(_ROOTS.searchsorted(roots), 255).astype(np.uint8)
-        return first.to_bytes(4, "little") + codes.tobytes()
+        return roots
 
     def check(self, told: Buffer) -> None:
         if told and int.from_bytes(told[:4], "little") + len(told[4:]) > self._most:
@@ -101,3 +109,51 @@ class SecondMoments:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._codes = state["codes"]
+
+
+class SummedMoments(SecondMoments):
+    """The same under secure aggregation, where a node learns only the mean of each row's r.
+
+    They travel in fixed point, from the round after some node has said that it `shares` any.
+    """
+
+    def __init__(self, context: Context, room: int) -> None:
+        super().__init__(context)
+        self.is_secret = False  # they follow raw gradients, which privacy noise must hide
+        self._each = max(1, int(_SHARE * room / 8))
+        self.means = torch.zeros(self._ends[-1], dtype=torch.float32, device="cpu")
+        self.turn = torch.zeros(2, dtype=torch.int64, device="cpu")  # the first row, and how many travel
+        self._own = np.zeros(self._ends[-1], np.float32)
+
+    @property
+    def shares(self) -> bool:
+        return self.exist and not self.is_secret
+
+    @property
+    def largest(self) -> int:
+        return 8 * self._each
+
+    def numbers(self) -> np.ndarray:
+        first, count = self.turn.tolist()
+        if count and self.shares:
+            self._own[first : first + count] = self._roots(first, count)
+        return np.minimum(self._own[first : first + count] / _UNIT, 2.0**50).round()
+
+    def open(self, means: np.ndarray, is_wanted: bool) -> None:
+        first, count = self.turn.tolist()
+        self.means[first : first + count] = torch.from_numpy(means * _UNIT)
+        first = (first + count) % max(1, len(self.means))
+        self.turn[0], self.turn[1] = first, min(self._each, len(self.means) - first) * is_wanted
+
+    def factors(self) -> dict[int, np.ndarray]:
+        if not self._own.any():
+            return {}
+        own, means = self._own, self.means.numpy()
+        factors = np.divide(own, means, out=np.ones_like(own), where=(own > 0) & (means > 0))
+        return dict(zip(self._matrices, np.split(factors, self._ends[1:-1]), strict=True))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"own": self._own}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._own = state["own"]

@@ -12,6 +12,7 @@ from torch import Tensor
 from decentralized.algorithms.hooks import kept
 from decentralized.algorithms.privacy.masks import Field, size_of
 from decentralized.algorithms.sharing.broadcast import Broadcast
+from decentralized.algorithms.sharing.moments import SummedMoments
 from decentralized.algorithms.subspace import Subspace
 
 BETA = 0.97  # lower forgets more of what the subspace has missed
@@ -50,6 +51,8 @@ class SecureBroadcast(Broadcast):
     A node's w is so small that no sum can overflow, and what clipping and rounding leave stays in e.
     """
 
+    moments: SummedMoments
+
     def lay_out(self, x: Tensor) -> None:
         super().lay_out(x)
         context = self.context
@@ -64,7 +67,8 @@ class SecureBroadcast(Broadcast):
         self._peaks = torch.zeros(len(self.subspace.runs), dtype=torch.float64, device="cpu")
         self._moving = torch.ones(len(self._spans), dtype=torch.bool, device="cpu")  # buffers that travel
         self._chain = torch.zeros(16, dtype=torch.uint8, device="cpu")
-        self.largest = HEAD + size_of(self.fields(2**16))
+        self.moments = SummedMoments(context, bits // 8)
+        self.largest = HEAD + size_of(self.fields(2**16)) + self.moments.largest
         self._own = self._gains = np.zeros(0)  # of the update that is on its way
         self._reset()
 
@@ -74,20 +78,25 @@ class SecureBroadcast(Broadcast):
         return self._chain.numpy().tobytes()
 
     def accumulate(self, shift: Tensor | None, owed: float, keep: float) -> None:
-        self.vectors.accumulate(ADAPTIVE_BETA if self.moments.exist else BETA, shift, owed, {}, keep)
+        self.vectors.accumulate(
+            ADAPTIVE_BETA if self.moments.exist else BETA, shift, owed, self.moments.factors(), keep
+        )
 
     def public(self) -> list[Tensor]:
         bases = (basis for pair in self.subspace.bases.values() for basis in pair)
-        return [self._chain, self._peaks, self._moving, *bases]
+        return [self._chain, self._peaks, self._moving, self.moments.means, self.moments.turn, *bases]
 
     def fields(self, nodes: int) -> list[Field]:
-        """The values; the peaks, size, skew and weight; which buffers have changed; those that travel."""
+        """The values. The peaks, size, skew and weight. Whether each buffer has changed, and whether there
+        are second moments. The buffers that travel. The second moments whose turn it is.
+        """
         carry, runs = _carry(nodes), self.subspace.runs
         return [
             Field(int(runs.sum()), self._bits + carry),
             Field(len(runs) + 3, _FULL.bit_length() + carry),
-            Field(len(self._spans), 1 + carry),
+            Field(len(self._spans) + 1, 1 + carry),
             Field(sum(span.stop - span.start for span in self.travelling()), 64),
+            Field(int(self.moments.turn[1]), 64),
         ]
 
     def numbers(self, size: float, skew: int, weight: float, own: Tensor, common: Tensor) -> np.ndarray:
@@ -112,8 +121,12 @@ class SecureBroadcast(Broadcast):
         )
         changed = [not torch.equal(own[span], common[span]) for span in self._spans]
         buffers = ((own[span] - common[span]).double().numpy() / _UNIT for span in self.travelling())
-        parts = whole + self._most, np.rint(about).clip(0, _FULL), changed, *map(_towards_zero, buffers)
-        return np.concatenate(parts).astype(np.int64).view(np.uint64)
+        parts = whole + self._most, np.rint(about).clip(0, _FULL), [*changed, self.moments.shares]
+        return (
+            np.concatenate([*parts, *map(_towards_zero, buffers), self.moments.numbers()])
+            .astype(np.int64)
+            .view(np.uint64)
+        )
 
     def open(
         self,
@@ -127,7 +140,7 @@ class SecureBroadcast(Broadcast):
 
         `pull` is a vector and a factor, with which that gets the mean less this node's own update.
         """
-        whole, about, changed, moves = (each.view(np.int64) / nodes for each in sums)
+        whole, about, changed, moves, roots = (each.view(np.int64) / nodes for each in sums)
         mean, averaged = (whole - self._most) * self._steps(), self.travelling()
         size, skew, weight = about[-3:].clip(0, _FULL).tolist()
         self.subspace.add(mean, self.z, weight / _FULL)
@@ -140,7 +153,8 @@ class SecureBroadcast(Broadcast):
         for span, move in zip(averaged, pieces, strict=False):
             buffers[span] = buffers[span].double() + move
         self._peaks.mul_(torch.from_numpy(about[:-3].clip(0.5) / _PER_PEAK)).clamp_(_LOWEST, 1 / _LOWEST)
-        self._moving |= torch.from_numpy(changed > 0)
+        self._moving |= torch.from_numpy(changed[:-1] > 0)
+        self.moments.open(roots, bool(changed[-1]))
         count = int.from_bytes(self.chain[:6], "big") + nodes
         self._link(count, self.chain + sums[0].astype("<u8").tobytes())
         self.subspace.turn(mean, self.chain)
@@ -160,7 +174,8 @@ class SecureBroadcast(Broadcast):
 
     def _reset(self) -> None:
         self._peaks.fill_(_FIRST_PEAK)
-        self._moving.zero_()
+        for tensor in (self._moving, self.moments.means, self.moments.turn):
+            tensor.zero_()
         self._link(0, str(self.context.seed).encode())
         self.subspace.turn(None, self.chain)
 
