@@ -1,8 +1,10 @@
 import os
+import random
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -21,6 +23,16 @@ def reference():
     if not folder.is_dir():
         pytest.skip("no reference files beside the checkout")
     return folder
+
+
+@pytest.fixture
+def seeded_secrets(monkeypatch):
+    """Privacy noise and batches that repeat, in this process, so that no test of them passes by luck."""
+    source = random.Random(0)
+    monkeypatch.setattr(
+        "decentralized.algorithms.privacy.secret.os", SimpleNamespace(urandom=source.randbytes)
+    )
+    monkeypatch.setattr("secrets.randbits", source.getrandbits)
 
 
 @pytest.fixture

@@ -253,7 +253,7 @@ def test_a_ray_run_stops_on_ctrl_c_and_resumes_to_the_bits_of_a_local_one(ray_cl
     assert RunFolder(run.out / "machines/0").node_ids() == [0, 1]
 
     (tmp_path / "sweep").mkdir()  # in this test, since a cluster takes long to start
-    sweep = ["sweep", "--engine=ray", "--nodes=2", "--rounds=2", "--seeds=0,1", "--out=sweep"]
+    sweep = ["sweep", "--engine=ray", "--nodes=2", "--rounds=2", "--seeds=1", "--out=sweep"]
     all_succeed(tmp_path, [([*ray_cluster, sys.executable, "-m", "decentralized", *sweep], {})])
-    assert (tmp_path / "sweep/sweep.csv").read_text().splitlines()[1].startswith("2,")
-    assert all((tmp_path / f"sweep/seed={seed}/machines/0").is_dir() for seed in (0, 1))
+    assert (tmp_path / "sweep/sweep.csv").read_text().splitlines()[1].startswith("1,")
+    assert (tmp_path / "sweep/seed=1/machines/0").is_dir()

@@ -61,7 +61,7 @@ def test_agents_end_with_one_policy(launched, tmp_path):
 
 
 def test_the_mean_of_sparse_models_holds_the_union_of_their_masks(launched, tmp_path):
-    sharing = {"sharing.method": "masked", "sharing.every": 2}
+    sharing = {"sharing.method": "masked", "sharing.every": 2, "sharing.masks": "own"}
     summary = launched({"rounds": 8, "consolidate.group_size": 3, **sharing})
     own = inputs_of(tmp_path / "run", summary)
     mean = load_file(tmp_path / "run/nodes/0/model.safetensors")

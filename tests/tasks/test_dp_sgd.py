@@ -15,6 +15,8 @@ DPOptimizer = pytest.importorskip("opacus.optimizers").DPOptimizer
 
 from decentralized.tasks.clipping import Clipping  # noqa: E402
 
+pytestmark = pytest.mark.usefixtures("seeded_secrets")
+
 PRIVATE = {"privacy.unit": "example", "privacy.epsilon": 8, "model.hidden": [], "train.lr": 1}
 
 

@@ -28,7 +28,7 @@ from decentralized.peer.validation import Validate
 
 TOLD = (
     *("id", "members", "round", "done", "trains", "deserted"),
-    *("bytes_sent", "seconds", "metrics", "events", "epsilon", "folder"),
+    *("bytes_sent", "seconds", "metrics", "events", "epsilon", "mean_samples", "folder"),
 )  # what all ranks know of the peer, as of its last call
 _WAITS = 4  # times `network.patience`. One call may wait for members, a start and a model in turn.
 

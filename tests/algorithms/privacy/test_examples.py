@@ -21,7 +21,10 @@ from opacus.utils.batch_memory_manager import BatchMemoryManager
 from analysis.canaries import audit
 from tests.algorithms.privacy.loops import BATCHES, epoch, plain, weights, wrapped
 
-pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:Full backward hook"),
+    pytest.mark.usefixtures("seeded_secrets"),
+]
 
 PER_LAYER = {"clipping": "per_layer", "max_grad_norm": [1, 1]}
 

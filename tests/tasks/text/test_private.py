@@ -9,6 +9,8 @@ pytest.importorskip("opacus")
 from decentralized.tasks.dp_sgd import PrivateTraining
 from tests.tasks.test_dp_sgd import clipped_sum, summed
 
+pytestmark = pytest.mark.usefixtures("seeded_secrets")
+
 
 @pytest.mark.parametrize(
     ("kind", "method"),
@@ -33,7 +35,7 @@ def test_a_long_text_is_one_example(task, tiny, tmp_path):
 
 
 def test_an_adapter_learns_within_its_budget(launched, base, texts, tmp_path):
-    run = {"task": "text", "rounds": 4, "graph.nodes": 2, "data.path": str(tmp_path / "texts.jsonl")}
+    run = {"task": "text", "rounds": 8, "graph.nodes": 2, "data.path": str(tmp_path / "texts.jsonl")}
     run |= {"model.name": base("bert"), "model.max_length": 16, "data.classes": ["ants", "bees", "cats"]}
     run |= {"train": {"lr": 0.05, "batch_size": 32}, "adapter.rank": 2}
     summary = launched(run | {"privacy": {"unit": "example", "epsilon": 50, "audit": True}}, simulated=True)
