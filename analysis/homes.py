@@ -26,6 +26,7 @@ HOME_METHODS: dict[str, dict[str, Any]] = {
     "alone": NONE,
     # With nobody to average with, a home's steps are noisier, and smaller ones may suit it.
     "alone at half the rates": NONE | {"agent.lr": 0.01, "agent.actor_lr": 0.006},
+    "alone at a quarter of the rates": NONE | {"agent.lr": 0.005, "agent.actor_lr": 0.003},
     "full": FULL,
     "masked": MASKED,
 }

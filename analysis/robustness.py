@@ -28,9 +28,13 @@ RULES: dict[str, dict[str, Any]] = {"mean": {}} | {
 }
 RULES["trimmed"]["mixing.trim"] = len(FAULTY)
 LASTING = ("reverse", "collude")
+SCREENED = {"reverse": (*SEEDS, 3, 4), "collude": SEEDS}  # the last two were run only once the rule was final
 TABLE = [
-    *((rule, attack, SEEDS if rule == "screened" else SEEDS[:1]) for rule in RULES for attack in LASTING),
-    *((rule, "collude x0.5", SEEDS[:1]) for rule in ("mean", "screened")),
+    *(
+        (rule, attack, SCREENED[attack] if rule == "screened" else SEEDS[:1])
+        for rule in RULES
+        for attack in LASTING
+    ),
     ("screened", "flip", SEEDS[:1]),
 ]
 
@@ -71,7 +75,7 @@ def alone(kept: Kept, seed: int) -> dict[str, Any] | None:
 
 def print_table(kept: Kept) -> None:
     print_row(["Rule", "Attack", "Accuracy, %", "Points lost, by seed", "Attackers' weight"], header=True)
-    yardsticks = {seed: found["accuracy"] for seed in SEEDS if (found := alone(kept, seed))}
+    yardsticks = {seed: found["accuracy"] for seed in SCREENED["reverse"] if (found := alone(kept, seed))}
     print_row(["mean", "the 13 alone", percent(yardsticks.values()), "", ""])
     for rule, attack, seeds in TABLE:
         runs = {seed: found for seed in seeds if (found := result(kept, rule, attack, seed))}

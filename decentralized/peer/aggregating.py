@@ -1,5 +1,6 @@
 """Rounds of the default method under a mixing rule, in which no minority decides anything."""
 
+from collections import Counter
 from statistics import median_low
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from decentralized.peer.connection import Connection
 from decentralized.peer.hooks import HookList
 from decentralized.protocol.history import Entry
 
+_LITTLE, _LONG = 0.25, 40  # of an equal share; and rounds with less, before that is worth a word
 _FEW = 0.25  # of the nodes. If no more have stopped, the others are not held back.
 
 
@@ -38,6 +40,7 @@ class AggregatingExchange(CommonExchange):
         self._told: dict[int, Told] = {}  # of the round that is being added
         self._shares: dict[int, float] = {}  # each node's weight in the last step
         self._is_held = False
+        self._slighted = Counter[int]()  # rounds in a row in which each node has had little weight
 
     def _add(self, entry: Entry, pull: tuple[Tensor, float, int] | None) -> None:
         """The weight that it tells is not used."""
@@ -77,9 +80,17 @@ class AggregatingExchange(CommonExchange):
 
     def _conclude_round(self, round: int) -> dict[int, float]:
         shares, self._shares = self._shares, {}
+        self._name_outcasts(shares)
         skew = median_low([told for _, told in self._heard.values()] or [0])
         self._heard = {node: (shares.get(node, 0.0), skew) for node in self._heard}
         return super()._conclude_round(round)
+
+    def _name_outcasts(self, shares: dict[int, float]) -> None:
+        for node, share in shares.items():
+            self._slighted[node] = (self._slighted[node] + 1) * (share * len(shares) < _LITTLE)
+            if self._slighted[node] == _LONG:
+                detail = "the rule gives it next to no weight. It is faulty, or its data is like no other's."
+                self.connection.recorder.event("left out", None if node == self._node else node, detail)
 
     def _damp(self, shift: float, gone: float, skew: float) -> None:
         super()._damp(shift, gone * (gone > _FEW), skew)

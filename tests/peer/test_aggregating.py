@@ -148,3 +148,17 @@ def test_what_a_rule_cannot_do_is_refused(arguments, message):
 def test_a_rule_that_answers_wrongly_is_named(method):
     with pytest.raises(NodeError, match=f"Odd.{method} should give"):
         Network(2, mixing=type("Odd", (Aggregator,), {method: lambda *_: [2.0]})).train(Quadratics(2), 1)
+
+
+def test_a_node_that_a_rule_keeps_out_is_named_once():
+    class Unfair(Aggregator):
+        def trust(self, heard):
+            return [float(node != 2) for node in heard.nodes]
+
+    network = Network(3, sharing=SPARSE, mixing=Unfair).train(Quadratics(3), 45)
+    assert [network.notes[node].about("left out") for node in range(3)] == [[2], [2], [None]]
+
+
+def test_two_nodes_cannot_screen_each_other():
+    with pytest.raises(InputError, match="needs 3 nodes"):
+        Network(2, mixing="screened").train(Quadratics(2), 1)

@@ -7,6 +7,7 @@ import numpy as np
 
 from decentralized.algorithms.mixing.aggregator import KEEP, Aggregator, Heard
 from decentralized.algorithms.mixing.measures import Survey, survey
+from decentralized.errors import InputError
 
 OPENING = 24  # rounds in which a suspicion is enough
 _MARGIN = 0.3  # of the nodes, by which a sign must win
@@ -31,6 +32,11 @@ class Screened(Aggregator):
     and then its honest owners are those who lag. So at first both sides of a dispute are left out, until it
     shows which of them follows the rest. If a leader is caught later, those that it has wronged come back.
     """
+
+    class Settings(Aggregator.Settings):
+        def check_nodes(self, nodes: int) -> None:
+            if nodes == 2:
+                raise InputError("mixing.rule = 'screened' needs 3 nodes or more: two have no majority")
 
     def trust(self, heard: Heard) -> list[float]:
         was_out, usual_lead, has_led = heard.notes.numpy().T[:3]
