@@ -88,8 +88,7 @@ class GossipCallback(TrainerCallback):
         if checkpoint and "state" not in options and args.process_index == 0:
             options["state"] = read_from(checkpoint)
         member = Member(model, optimizer, state.max_steps, args.world_size, options)
-        privacy = member.privacy
-        if args.load_best_model_at_end and privacy and (privacy.protects or privacy.secure):
+        if args.load_best_model_at_end and member.privacy and member.privacy.hides_weights:
             error = InputError(
                 "GossipCallback: load_best_model_at_end would hand one node's weights to all, unprotected. "
                 "Turn it off, and load the checkpoint of your choice after `train`."

@@ -73,7 +73,7 @@ class Resumable:
             model,
             settings.symmetric,
             degree,
-            settings.is_secure or bool(settings.privacy and settings.privacy.protects),
+            bool(settings.privacy and settings.privacy.hides_weights),
             schedule.is_open,
         )
         self._hooks = HookList(settings, context, x, callbacks)

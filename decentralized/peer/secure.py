@@ -13,7 +13,6 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 import msgpack
-import torch
 from torch import Tensor
 
 from decentralized.algorithms.model import FlatModel
@@ -120,13 +119,11 @@ class SecureExchange(CommonExchange):
     def _send(self, round: int, size: float, owed: float) -> None:
         """The others learn of `size` only whether the node takes part."""
         self._machine.membership.size = round, (told := WITHHELD if size < 0 else float(size > 0))
-        if self._wants_pull:
-            self._pull = torch.zeros_like(self.start()) if self._pull is None else self._pull
+        self._expect_pull()
         has_news = not self._was_replaced and (size > 0 or (not size and self._buffers.differ()))
-        group, damping, drift = self._group(round) if has_news else {}, self.hooks.damping, self._drift()
+        group, damping = self._group(round) if has_news else {}, self.hooks.damping
         if group and size:
-            keep = 1 - drift.settings.leak * (1 - damping.held) if drift else 1.0
-            self._sharing.accumulate(self.hooks.correction.shift, owed, keep)
+            self._accumulate(owed)
         self._is_open, self._was_replaced = True, False
         term = Term(self._masks.key, self._sharing.chain, _digest(group) + _NO_STEPS * (not size), b"")
         if group:
@@ -205,16 +202,13 @@ class SecureExchange(CommonExchange):
         return Term(*fields)
 
     def _open(self, members: Mapping[int, Term]) -> None:
-        sharing, nodes, drift = self._sharing, len(members), self._drift()
+        sharing, nodes = self._sharing, len(members)
         try:
             sums = add_up([term.masked for term in members.values()], sharing.fields(nodes))
         except WireError as error:
             return self.connection.recorder.event("refused", None, str(error))
-        pull = (
-            (drift.shift, drift.settings.kappa) if drift else None if self._pull is None else (self._pull, 1)
-        )
         is_member = self._node in members and members[self._node].key == self._masks.key
-        opened = sharing.open(sums, nodes, self._buffers.vector, is_member, pull)
+        opened = sharing.open(sums, nodes, self._buffers.vector, is_member, self._pulled())
         self.hooks.guard.learn([opened.size])
         self._heard = dict.fromkeys(members, (round(1 / nodes, 6), opened.skew))
         self._void, self._contributors, self._averaged = 0, nodes, opened.averaged

@@ -156,7 +156,7 @@ class PeerSettings:
     def refuse_consolidation(self) -> None:
         if self.is_open:
             raise InputError(f"consolidate {_FIXED}. With broadcast, all members end with one model anyway.")
-        if self.private or self.is_secure or (self.privacy and self.privacy.protects):
+        if self.private or (self.privacy and self.privacy.hides_weights):
             raise InputError(
                 "consolidate cannot go with private layers, privacy noise, a gate or privacy.secure: it "
                 "hands out whole models as they stand, with their buffers and sample counts"

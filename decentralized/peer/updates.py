@@ -102,13 +102,10 @@ class UpdateExchange(Exchange):
         if self._schedule.is_open:
             sharing.moments.keep(self._schedule.part(self._node))
             self._make_room()
-        if self._wants_pull:
-            self._pull = torch.zeros_like(self.start()) if self._pull is None else self._pull
+        self._expect_pull()
         weight = damping.weight / peers
         if counts := size > 0 and weight > 0 and not self._was_replaced:
-            drift = self._drift()
-            keep = 1 - drift.settings.leak * (1 - damping.held) if drift else 1.0
-            sharing.accumulate(self.hooks.correction.shift, owed, keep)
+            self._accumulate(owed)
         elif not weight:
             sharing.accumulator.zero_()
         self._vectors.unfold()
@@ -124,6 +121,15 @@ class UpdateExchange(Exchange):
         self._lap("encode")
         self.connection.send_update(round, self._peers[-1], size, bytes(payload["indices"]), values)
         self._lap("send")
+
+    def _expect_pull(self) -> None:
+        if self._wants_pull and self._pull is None:
+            self._pull = torch.zeros_like(self.start())
+
+    def _accumulate(self, owed: float) -> None:
+        drift = self._drift()
+        keep = 1 - drift.settings.leak * (1 - self.hooks.damping.held) if drift else 1.0
+        self._sharing.accumulate(self.hooks.correction.shift, owed, keep)
 
     def _finish(self, round: int) -> dict[int, float]:
         if self.alone:

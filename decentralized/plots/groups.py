@@ -92,7 +92,7 @@ def _settings(run: Run) -> dict[str, str]:
     """As text and without the seed. What a sweep varied comes first."""
     values = run.settings | run.point
     order = [*run.point, *_SELF_EVIDENT, *run.settings]
-    settings = {key: _text(values[key]) for key in order if key in values and key != "seed"}
+    settings = {key: as_text(values[key]) for key in order if key in values and key != "seed"}
     if "script.args" in settings:
         settings["script.args"] = _SEED_FLAG.sub("", _arguments(run)).strip()
     if "graph.file" in settings and run.graph:  # two files may have one name
@@ -110,7 +110,7 @@ def _arguments(run: Run) -> str:
     return " ".join(map(str, arguments)) if isinstance(arguments, list) else str(arguments)
 
 
-def _text(value: Any) -> str:
+def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
 
 

@@ -42,7 +42,8 @@ class Watch:
             missing = [node for node in _list(run.summary.get("missing")) if type(node) is int]
             ended = {node: _ended(history, history.result) for node, history in run.nodes.items()}
             return dict.fromkeys(missing, NodeState("lost")) | ended
-        own = {node: self._state(history, _first_evaluated(run)) for node, history in run.nodes.items()}
+        first_evaluated = _first_evaluated(run)
+        own = {node: self._state(history, first_evaluated) for node, history in run.nodes.items()}
         told = {node: state for node, state in own.items() if state}
         witnesses = [run.nodes[node] for node, state in told.items() if state.state == "running"]
         date = number(_read(simulation := RunFolder(run.path).heartbeat).get("date"))

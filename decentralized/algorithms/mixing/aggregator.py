@@ -49,6 +49,7 @@ class Aggregator(Mixing):
         cls.averages = cls.weights is not Aggregator.weights
 
     def weights(self, degree: int, degrees: Mapping[int, int]) -> dict[int, float]:
+        """Override it to mix with neighbours too. Otherwise the settings refuse those methods."""
         raise NotImplementedError
 
     def trust(self, heard: Heard) -> Sequence[float]:

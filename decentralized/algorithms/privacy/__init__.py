@@ -21,7 +21,7 @@ def privacy_parts(settings: PrivacySettings, context: Context, x: Tensor) -> dic
         kinds["clip"] = Clip
     if settings.gated or settings.audit:
         kinds["gate"] = Gate
-    if settings.protects or settings.secure:
+    if settings.hides_weights:
         kinds["seal"] = Seal
     return {name: kind(settings, context, x) for name, kind in kinds.items()}
 

@@ -56,6 +56,11 @@ class PrivacySettings(Settings):
     def protects(self) -> bool:
         return self.noisy or self.gated
 
+    @property
+    def hides_weights(self) -> bool:
+        """Whether a node's own weights must never leave as they are."""
+        return self.protects or self.secure
+
     def needs(self) -> dict[str, str]:
         if self.gated:
             return {"audit": "privacy.gate"}

@@ -92,6 +92,11 @@ class Broadcast(SignedTopK):
     def detour(self) -> tuple[Tensor, float] | None:  # type: ignore[override]
         return (self.accumulator, self.later) if self.later else None
 
+    @property
+    def alike(self) -> float:
+        """1 on alike data, and 0 on skewed data."""
+        return min(1.0, max(0.0, 2.6 - 4 * self.skew))
+
     def resize(self, nodes: int, buffers: int) -> None:
         """Divide the budget among the updates of so many nodes, each with so many bytes of buffers."""
         context, others = self.context, max(1, nodes - 1)
@@ -128,7 +133,7 @@ class Broadcast(SignedTopK):
             squares = vectors.squares()
             gain = min(MOST_GAIN, math.sqrt(squares / (chosen.squares or math.inf)) or 1.0)
             detours = self.can_detour and not vectors.weights.is_coarse
-            alike = min(1.0, max(0.0, 2.6 - 4 * self.skew)) if detours else 1.0
+            alike = self.alike if detours else 1.0
             delay = (gain - 1) / (MOST_GAIN - 1)
             vectors.lead, self.later = MOST_LEAD * delay * alike, MOST_LATER * delay * (1 - alike)
             self.apart = vectors.lead * math.sqrt(max(0.0, squares - chosen.squares))

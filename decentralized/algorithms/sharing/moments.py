@@ -102,7 +102,10 @@ class SecondMoments:
             roots = np.minimum(roots, self.most * np.sort(roots, 0)[len(roots) // 2])
         own, total = roots[sorted(self._codes).index(self._node)], roots.sum(0)
         factors = np.divide(own * np.count_nonzero(roots, 0), total, out=np.ones_like(own), where=own > 0)
-        return dict(zip(self._matrices, np.split(factors, self._ends[1:-1]), strict=True))
+        return self._by_matrix(factors)
+
+    def _by_matrix(self, rows: np.ndarray) -> dict[int, np.ndarray]:
+        return dict(zip(self._matrices, np.split(rows, self._ends[1:-1]), strict=True))
 
     def state_dict(self) -> dict[str, Any]:
         return {"codes": self._codes}
@@ -150,7 +153,7 @@ class SummedMoments(SecondMoments):
             return {}
         own, means = self._own, self.means.numpy()
         factors = np.divide(own, means, out=np.ones_like(own), where=(own > 0) & (means > 0))
-        return dict(zip(self._matrices, np.split(factors, self._ends[1:-1]), strict=True))
+        return self._by_matrix(factors)
 
     def state_dict(self) -> dict[str, Any]:
         return {"own": self._own}

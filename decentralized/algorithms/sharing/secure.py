@@ -109,7 +109,7 @@ class SecureBroadcast(Broadcast):
         self._gains = np.where(self.subspace.is_whole, 1.0, np.clip(gain, 1, MOST_GAIN))
         if self.moments.exist:
             delay = (self._gains.max() - 1) / (MOST_GAIN - 1)
-            self.vectors.lead = float(ADAPTIVE_LEAD * delay * np.clip(2.6 - 4 * self.skew, 0, 1))
+            self.vectors.lead = float(ADAPTIVE_LEAD * delay * self.alike)
         values *= self._gains
         whole = np.rint(values / (steps := self._steps())).clip(-self._most, self._most)
         self._own = whole * steps

@@ -1,6 +1,5 @@
 """What the report's charts show, as JSON. Its size is bounded in the number of rounds."""
 
-import json
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from decentralized.plots import labels
-from decentralized.plots.groups import SeedCurve, SeedGroup
+from decentralized.plots.groups import SeedCurve, SeedGroup, as_text
 from decentralized.plots.report.network import network
 from decentralized.plots.series import Curve, curve, layer_shares, logged_rounds
 from decentralized.records.run import Run
@@ -97,7 +96,7 @@ def _line(points: Curve | SeedCurve, low: np.ndarray, high: np.ndarray) -> dict[
 
 def _goals(metrics: list[str]) -> list[str]:
     """Those for which a target makes sense."""
-    return [metric for metric in metrics if metric not in (*labels.DIAGNOSTICS, "samples")]
+    return [metric for metric in metrics if metric not in labels.DIAGNOSTICS]
 
 
 def _is_rising(metric: str, runs: Sequence[Run]) -> bool:
@@ -156,12 +155,8 @@ def _events(run: Run) -> dict[str, Any]:
 
 def _settings(group: SeedGroup) -> list[tuple[str, str]]:
     """Where its seeds differ, each value."""
-
-    def text(value: Any) -> str:
-        return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
-
     return [
-        (key, ", ".join(dict.fromkeys(text(run.settings.get(key)) for run in group.runs)))
+        (key, ", ".join(dict.fromkeys(as_text(run.settings.get(key)) for run in group.runs)))
         for key in group.runs[0].settings
     ]
 

@@ -17,7 +17,7 @@ from decentralized.tasks.data.encoding import (
     require_shape,
 )
 from decentralized.tasks.data.samples import Samples, Unfit
-from decentralized.tasks.data.spelling import pooled
+from decentralized.tasks.data.spelling import pooled, some
 from decentralized.tasks.data.summary import DataSummary, order_classes, pooled_labels
 
 _WHY = "Under privacy, nothing is taken from the rows"
@@ -112,7 +112,7 @@ class Agreement:
         scalable = [*encoding.columns, *filter(None, [self.target])]
         raw = [name for name in scalable if name not in {*encoding.categories, *self.ranges}]
         if self.private and self.standardize and raw and not self.fixed:
-            yield f"{_WHY}, so these columns are not scaled: {_some(raw)}. Give their data.ranges."
+            yield f"{_WHY}, so these columns are not scaled: {some(raw, 5)}. Give their data.ranges."
         for samples in parts:
             yield from say_unknown(encoding, samples)
 
@@ -190,7 +190,9 @@ def require_alike(summaries: Mapping[str, DataSummary]) -> None:
 
 def say_unknown(encoding: Encoding, samples: Samples) -> Iterator[str]:
     for name, new in encoding.unknown(samples).items():
-        yield f"{samples.origin}: column {name!r}: the model was not trained on {_some(new)}, read as missing"
+        yield (
+            f"{samples.origin}: column {name!r}: the model was not trained on {some(new, 5)}, read as missing"
+        )
 
 
 def _left_out(summaries: list[DataSummary]) -> dict[str, Unfit]:
@@ -218,7 +220,3 @@ def _say_left_out(left_out: Mapping[str, Unfit]) -> str:
     named = ", ".join(f"{name!r:.40} ({_UNFIT[reason]})" for name, reason in left_out.items())
     way_out = "To use a column, name it in data.numeric or data.categorical."
     return f"Left out of the inputs: {named:.400}. {way_out}" if left_out else ""
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(f"{name!r:.40}" for name in names[:5]) + (", ..." if len(names) > 5 else "")

@@ -59,3 +59,8 @@ def lookalikes(names: Iterable[str], *, signs_count: bool = True) -> list[list[s
 
 def _key(name: str) -> str:
     return plain(tidy(fold(name)))
+
+
+def some(names: Sequence[str], most: int) -> str:
+    """The first few, for a message."""
+    return ", ".join(f"{name!r:.40}" for name in names[:most]) + (", ..." if len(names) > most else "")

@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from decentralized.errors import InputError, NodeError
 from decentralized.tasks.data.encoding import Size
 from decentralized.tasks.data.samples import MAX_CLASSES, Samples, Unfit, label_names
-from decentralized.tasks.data.spelling import lookalikes, pooled, positions
+from decentralized.tasks.data.spelling import lookalikes, pooled, positions, some
 
 _CHUNK = 1 << 20  # numbers taken at a time, so that images never exist as floats all at once
 
@@ -178,12 +178,13 @@ def check_classes(summaries: Mapping[str, DataSummary], declared: bool) -> None:
     tested = {label for summary in summaries.values() for label in summary.tested}
     if len(trained) == 1:
         raise InputError(
-            f"{origin}: has only one class, {_some(trained)}, so there is nothing to tell apart. "
+            f"{origin}: has only one class, {some(sorted(trained), 3)}, so there is nothing to tell apart. "
             "Check data.label, or that data.path is the folder just above those of the classes."
         )
     if trained and tested and max(positions(tested, list(trained))) < 0:
         raise InputError(
-            f"{origin}: no test label ({_some(tested)}) is among the training labels ({_some(trained)})"
+            f"{origin}: no test label ({some(sorted(tested), 3)}) "
+            f"is among the training labels ({some(sorted(trained), 3)})"
         )
     for first, second, *_ in () if declared else lookalikes(pooled_labels(summaries.values())):
         raise InputError(
@@ -196,7 +197,3 @@ def check_classes(summaries: Mapping[str, DataSummary], declared: bool) -> None:
             f"{origin}: has {len(trained):,} classes for {count:,} training samples. "
             'Name the right column in data.label, or set train.loss = "mse" to predict a quantity.'
         )
-
-
-def _some(labels: set[str]) -> str:
-    return ", ".join(f"{label!r:.40}" for label in sorted(labels)[:3]) + (", ..." if len(labels) > 3 else "")
