@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
+from itertools import compress
 from typing import Any
 from weakref import WeakSet
 
@@ -73,6 +74,15 @@ class Optimizers:
             if each in self._expected
             for tensor, entry in each.state.items()
         }
+
+    def turns(self) -> list[list[bool]]:
+        """Of each: whether the loop's last step used it, and whether this one has so far."""
+        return [[each in self._expected, each in self._stepped] for each in self.all]
+
+    def set_turns(self, turns: Sequence[Sequence[bool]]) -> None:
+        """Those of another set of optimizers say nothing about these."""
+        if len(turns) == len(self.all):
+            self._expected, self._stepped = (set(compress(self.all, flags)) for flags in zip(*turns, strict=True))
 
     def state_dict(self) -> dict[str, Any]:
         if len(self.all) == 1 and self._is_as_given:

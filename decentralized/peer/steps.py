@@ -123,11 +123,17 @@ class Steps:
         self._timed = self.taken
 
     def state_dict(self) -> dict[str, Any]:
-        return {"steps": self.taken, "motion": [self.moved, self._detoured, *self._jumped, *self._motion]}
+        return {
+            "steps": self.taken,
+            "motion": [self.moved, self._detoured, *self._jumped, *self._motion],
+            "turns": self._loop.optimizer.turns() if self._loop.optimizer else [],
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.taken, (self.moved, self._detoured, *rest) = state["steps"], state["motion"]
         self._jumped, self._motion = rest[:2], rest[2:]
+        if self._loop.optimizer:
+            self._loop.optimizer.set_turns(state.get("turns", []))
 
     def stop(self) -> None:
         if self._edits:

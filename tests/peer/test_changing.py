@@ -253,6 +253,24 @@ def test_several_optimizers_make_one_step_together(given):
     assert_one_good_model(simulate(script, 2))
 
 
+@pytest.mark.parametrize("stop", [20, 21, 22])
+def test_optimizers_that_take_unequal_turns_resume_to_the_bits_of_an_unbroken_run(stop):
+    states = {}
+
+    def script():
+        model, saved = body_and_head(), states.get(rank())
+        often, seldom = sgd(model[0]), sgd(model[2])
+        with decentralized.join(model, [often, seldom], state=saved) as peer:
+            for step in range(stop if saved else 0, 45):
+                if step == stop:
+                    states[rank()] = peer.state_dict()
+                torch.manual_seed(100 * rank() + step)
+                train(model, 1, often, *[seldom] * (step % 3 == 0))
+        return model.state_dict()
+
+    torch.testing.assert_close(simulate(script, 2), simulate(script, 2), rtol=0, atol=0)
+
+
 def test_a_step_within_a_step_counts_once_also_after_one_has_raised():
     class Clipped(torch.optim.SGD):
         def step(self, closure=None):
