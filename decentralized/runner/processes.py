@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import math
 import multiprocessing
 import os
 import signal
@@ -45,6 +46,7 @@ class Processes:
         self._site, self._progress, self._started_at = site, progress, started_at
         self._job = job if method == "fork" else Job(job.experiment, job.threads)
         self._inherited = [self._our_end, *site.sockets] if method == "fork" else []
+        self._give_up_at = math.inf  # on suspended nodes
 
     def __enter__(self) -> Self:
         gc.freeze()  # or each node's collector would write to, and so copy, every page of the imports
@@ -79,6 +81,7 @@ class Processes:
     def reap(self, timeout: float) -> dict[int, int]:
         wait([process.sentinel for process in self.running.values()], timeout)
         self._site.refresh()
+        self._give_up_on_suspended()
         ended = {
             node: code for node, process in self.running.items() if (code := process.exitcode) is not None
         }
@@ -98,6 +101,25 @@ class Processes:
         for process in self.running.values():
             _kill_group(process)
             process.kill()
+
+    def _give_up_on_suspended(self) -> None:
+        """Only once the others have ended without them. Suspending all nodes is a pause."""
+        seconds, now = self._job.experiment.run.network.time_to_start, time.monotonic()
+        if len(self.running) == len(self._site.nodes) or not all(map(_is_suspended, self.running.values())):
+            self._give_up_at = math.inf
+        elif now < self._give_up_at:
+            self._give_up_at = min(self._give_up_at, now + seconds)
+        else:
+            for node in self.running:
+                self._progress[node].reason = f"still suspended {seconds:g} s after the others ended".encode()
+            self.kill()
+
+
+def _is_suspended(process: BaseProcess) -> bool:
+    if not (process.pid and process.is_alive() and hasattr(os, "waitid")):
+        return False
+    state = os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    return state is not None and state.si_code == os.CLD_STOPPED
 
 
 def _kill_group(process: BaseProcess) -> None:

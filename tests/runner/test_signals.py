@@ -85,3 +85,13 @@ def test_a_frozen_node_is_dropped_and_taken_back_and_a_killed_one_restarts(folde
         until(lambda: any(row["round"] > rejoined and row.get("neighbours") == 2 for row in run.rows(1)))
         run.process.terminate()
         assert run.end(130)["nodes"][2]["restarts"] == 1
+
+
+def test_a_node_that_stays_suspended_does_not_keep_the_launcher_waiting(folder):
+    with running(folder, "run", "paced.toml", "--set=network={timeout=1, start_timeout=2}") as run:
+        until(lambda: run.round(0) >= 2)
+        frozen = run.node(0)
+        frozen.suspend()
+        nodes = run.end(3)["nodes"]
+    assert [node["status"] for node in nodes] == ["failed", "complete", "complete"]
+    assert "still suspended" in nodes[0]["reason"] and all_gone([frozen])
