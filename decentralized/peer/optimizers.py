@@ -82,7 +82,9 @@ class Optimizers:
     def set_turns(self, turns: Sequence[Sequence[bool]]) -> None:
         """Those of another set of optimizers say nothing about these."""
         if len(turns) == len(self.all):
-            self._expected, self._stepped = (set(compress(self.all, flags)) for flags in zip(*turns, strict=True))
+            self._expected, self._stepped = (
+                set(compress(self.all, flags)) for flags in zip(*turns, strict=True)
+            )
 
     def state_dict(self) -> dict[str, Any]:
         if len(self.all) == 1 and self._is_as_given:
