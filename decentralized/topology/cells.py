@@ -48,8 +48,8 @@ def as_number(cell: str) -> float | None:
 
 
 def is_name(cell: str) -> bool:
-    """It has a letter, or is an address such as 10.0.0.1."""
-    return as_number(cell) is None and bool(re.search(r"[^\W\d_]|\d\.\d+\.\d+\.\d", cell))
+    """It has a letter, is an address such as 10.0.0.1, or is a node of networkx's grids, such as (0, 1)."""
+    return as_number(cell) is None and bool(re.search(r"[^\W\d_]|\d\.\d+\.\d+\.\d|^\(\d+(, \d+)+\)$", cell))
 
 
 def end_columns(header: list[str]) -> tuple[int, int] | None:

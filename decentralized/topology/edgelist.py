@@ -17,6 +17,7 @@ from decentralized.errors import InputError
 from decentralized.textfile import line_error, numbered_lines, split_fields
 from decentralized.topology.cells import END_COLUMNS, as_number, end_columns
 from decentralized.topology.counts import counted, stated_totals
+from decentralized.topology.names import numbered
 from decentralized.topology.specs import MAX_EDGES, MAX_NODES, Link, sorted_links
 
 MAX_HEADINGS = 10
@@ -26,6 +27,7 @@ _WHOLE = re.compile(r"\+?(\d{1,30})(?:[.,]0{1,2})?")  # a table of floats writes
 _SCIENTIFIC = re.compile(r"\d(?:\.\d{1,20})?[eE]\+\d\d?")  # and numpy.savetxt as 3.000e+00
 _NAMED_COUNT = re.compile(r"(?:n|nodes)[\s:=,;]+(\d{1,18})|(\d{1,18})\s+nodes", re.IGNORECASE)
 _LEADING_COLUMNS = {"", "id", "index", "edge", "weight"}  # pandas leaves its index column unnamed
+_KONECT = re.compile(r"\s*% *(sym|asym|bip)\b")
 _PAIR = re.compile(r"(\d{1,9})[ \t,;](\d{1,9})")
 _UNNAMED_INDEX = re.compile(r"\A(?=\t[^\W\d]+\t)")  # in a TSV, where it would be stripped as an indent
 _DECORATION = re.compile(r"\{.*|<?-[->]|[()\[\]]")  # networkx's attributes, arrows and brackets
@@ -109,7 +111,10 @@ def parse(text: str, path: str | Path) -> nx.Graph:
 
     if not links and not layout.count:
         raise InputError(f"{path}: holds no graph. Write one edge per line, as in '0 1'.")
-    if extras and not layout.named_columns:
+    if (konect := _KONECT.match(text)) and konect[1] == "bip":  # each side counts from 1
+        pairs = [(f"left {u}", f"right {v}") for u, v in links]
+        return numbered(itertools.chain.from_iterable(pairs), pairs)
+    if extras and not (layout.named_columns or konect):
         _refuse_lists(text, links, extras, path)
     count, lowest = layout.count, 0
     if count is None:

@@ -1,4 +1,4 @@
-"""The formats that networkx parses for us: GML, GEXF, Pajek, LEDA, graph6, JSON and multiline lists."""
+"""The formats that networkx and SciPy parse for us, from GML to Matrix Market."""
 
 import io
 import re
@@ -6,12 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 import networkx as nx
+import numpy as np
 from networkx.readwrite.graph6 import data_to_n
 
 from decentralized.errors import InputError
 from decentralized.textfile import line_error, parse_json
 from decentralized.topology import graphml
-from decentralized.topology.names import node_names, renumbered
+from decentralized.topology.names import node_names, numbered, renumbered
 from decentralized.topology.specs import MAX_NODES
 
 Parser = Callable[[str, str | Path], nx.Graph]
@@ -52,6 +53,8 @@ def _recognise(top: str, ending: str, path: str | Path) -> tuple[str, Parser] | 
         raise InputError(f"{path}: DOT is not read. Graphviz's gv2gml turns it into GML, which is.")
     if ending == ".gml" or _GML.search(top):
         return "GML", _gml
+    if top.startswith("%%MatrixMarket"):
+        return "Matrix Market", _matrix_market
     if _PAJEK.search(top):
         return "Pajek", _pajek
     if re.search(r"^LEDA\.GRAPH", top, re.MULTILINE):
@@ -85,6 +88,23 @@ def _pajek(text: str, path: str | Path) -> nx.Graph:
         raise line_error(path, 1 + text.count("\n", 0, lists.start()), cause)
     graph = nx.parse_pajek([line for line in text.split("\n") if line.strip() and not line.startswith("%")])
     return _all_declared(graph, int(_PAJEK.findall(text)[0]), path)
+
+
+def _matrix_market(text: str, path: str | Path) -> nx.Graph:
+    from scipy.io import mminfo, mmread
+    from scipy.sparse import coo_array
+
+    data = f"{text.strip()}\n".encode()
+    try:
+        rows, columns, entries, *_ = mminfo(io.BytesIO(data))
+        if rows != columns:
+            raise ValueError(f"an adjacency matrix is square, and this is {rows} by {columns}")
+        if rows > MAX_NODES or entries > len(data):
+            raise ValueError(f"it states more entries than it holds, or over {MAX_NODES:,} nodes")
+        links = np.transpose(coo_array(mmread(io.BytesIO(data))).coords) + 1
+    except (ValueError, OverflowError) as error:
+        raise InputError(f"{path}: not a graph in Matrix Market: {error!s:.200}") from None
+    return numbered(range(1, rows + 1), links.tolist())
 
 
 def _graph6(text: str, path: str | Path) -> nx.Graph:

@@ -81,6 +81,8 @@ def test_networkx_reads_ours_and_we_read_its(tmp_path, ending, write, load):
         "4 3\n10 25\n25 31\n31 40",
         "3 4\n10 25\n25 31\n31 40",
         "%%MatrixMarket matrix coordinate pattern symmetric\n4 4 3\n2 1\n3 2\n4 3",
+        "% asym positive\n1 2 1 1700\n2 3 1 1701\n3 4 1 1702",
+        'source,target\n"(0, 0)","(0, 1)"\n"(0, 1)","(1, 1)"\n"(1, 1)","(1, 0)"',
     ],
 )
 def test_edge_lists_as_people_save_them(folder, text):
@@ -120,6 +122,8 @@ def test_graphml_names_are_numbered_in_order(folder):
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
+        ("g.mtx", "%%MatrixMarket matrix coordinate pattern general\n2 5 1\n1 4", ": .*this is 2 by 5"),
+        ("g.mtx", "%%MatrixMarket matrix coordinate pattern general\n5 5 3\n1 4", ": .*Truncated"),
         ("g.edges", "# nothing\n", ": holds no graph"),
         ("g.edges", "3\n0 1\n1 2\n2 7", ", line 4: there is no node 7"),
         ("g.edges", "O 1\n1 2", ", line 1: 'O' is not a node id"),

@@ -69,12 +69,20 @@ def test_graph6_is_told_by_its_header(tmp_path, write):
     assert read_graph(tmp_path / "g").edges == nx.petersen_graph().edges
 
 
-def test_matrix_market_keeps_its_isolated_nodes(tmp_path):
+@pytest.mark.parametrize("matrix", [nx.to_scipy_sparse_array, nx.to_numpy_array])
+def test_matrix_market_keeps_its_isolated_nodes(tmp_path, matrix):
     graph = nx.empty_graph(6)
     nx.add_path(graph, [1, 2, 4])
-    mmwrite(tmp_path / "g.mtx", nx.to_scipy_sparse_array(graph))
+    mmwrite(tmp_path / "g.mtx", matrix(graph))
     found = read_graph(tmp_path / "g.mtx")
     assert (len(found), found.edges) == (6, graph.edges)
+
+
+def test_the_two_sides_of_a_konect_graph_are_different_nodes(tmp_path):
+    (tmp_path / "out.g").write_text("% bip unweighted\n% 3 2 2\n1 1\n1 2\n2 2\n")
+    found = read_graph(tmp_path / "out.g")
+    assert node_names(found) == ["left 1", "right 1", "right 2", "left 2"]
+    assert sorted(found.edges) == [(0, 1), (0, 2), (2, 3)]
 
 
 @pytest.mark.parametrize(
