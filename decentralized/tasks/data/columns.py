@@ -26,9 +26,10 @@ _MEASURE = re.compile(r"[<>~(≤≥]?=?\s*[+-]?[\d.,]+\s*\D{0,8}")  # 5 kg, <0.0
 _ID = re.compile(r"(?i:(?:.*[\W_])?(?:id|uuid|guid)|id[\W_].*)|.*[a-z]I[Dd]")
 _THING = r"(?:row|serial|sample|record|case|obs|observation|patient|subject|participant|customer|user)"
 _COUNTER = re.compile(
-    rf"(?:.*[\W_])?(?:idx|row|no|nr|key|code(?: number)?)\.?|index|{_THING}.?(?:id|index|no|num\w*|names?)?"
+    rf"(?:.*[\W_])?(?:idx|row|no|nr|key|code(?: number)?)\.?|{_THING}[\W_]?(?:id|index|no|num\w*|names?)?"
+    r"|index|(?:__index_)?level_0_*|unnamed[\W_]+0"  # what becomes of pandas' index
 )
-_BY_R = re.compile(r"X(?:\.\d+)?|V1|\.\.\.1")  # the names that R gives a column of row names
+_NO_TITLE = re.compile(r"|X(?:\.\d+)?|V1|\.\.\.1|_c0")  # as R and Spark name a first column that has none
 _TIME = re.compile(
     r"(?:.*[\W_])?(?:t|time\w*|(?:year|month|week|day|hour|minute|second|step|age)s?)(?:[\W_].*)?"
 )
@@ -97,7 +98,8 @@ class Column:
         return are_codes or (levels <= FEW and min(words.values()) > 1)
 
     def numbers(self) -> np.ndarray:
-        for row in np.flatnonzero(self.is_word | (np.abs(self.values) > _LARGEST))[:1]:
+        odd = np.flatnonzero(self.is_word | (np.abs(self.values) > _LARGEST))
+        for row in (row for row in odd if self.cells[row].lower() not in _NO_NUMBER):
             try:
                 parse_number(
                     _UNIT.sub("", self.cells[row]) if not self.is_word[row] else self.cells[row], self.mark
@@ -132,9 +134,13 @@ class Column:
         return line_error(self.path, self.lines[row], f"column {self.name!r} {cause}")
 
 
+def names_an_id(title: str) -> bool:
+    return bool(_ID.fullmatch(title))
+
+
 def unfit(title: str, values: np.ndarray, categories: Collection[str] | None, *, leads: bool) -> Unfit | None:
     """Why a model should not learn from a column. It `leads` if it is the file's first."""
-    if _ID.fullmatch(title):
+    if names_an_id(title):
         return "id"
     values = values[~np.isnan(values)]
     if categories is not None:
@@ -147,9 +153,8 @@ def unfit(title: str, values: np.ndarray, categories: Collection[str] | None, *,
         return None
     steps = np.diff(values)
     counts_rows = distinct == len(values) and values.min() in (0, 1) and values.max() <= 1.1 * len(values)
-    is_nameless = not title or _BY_R.fullmatch(title)
-    ascends = len(values) >= 2 * FEW and (np.mean(steps >= 0) > 0.85 if is_nameless else np.all(steps == 1))
-    return "row number" if counts_rows or (leads and ascends) else None
+    ascends = np.mean(steps >= 0) > 0.85 if leads and _NO_TITLE.fullmatch(title) else np.all(steps == 1)
+    return "row number" if counts_rows or (ascends and len(values) >= 2 * FEW) else None
 
 
 def _numbers(cells: Collection[str], mark: str | None) -> dict[str, float]:

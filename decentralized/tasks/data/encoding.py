@@ -118,7 +118,8 @@ class Encoding(Settings):
     def unknown(self, samples: Samples) -> dict[str, list[str]]:
         """By column, the categories in the rows of `samples` that the model has no input for."""
         found = {}
-        for name, known in self.categories.items():
+        for name in filter(self.categories.__contains__, samples.columns):
+            known = self.categories[name]
             _, names, _ = _categories_of(samples, name, samples.rows)
             if new := [each for each, at in zip(names, positions(names, known), strict=True) if at < 0]:
                 found[name] = new

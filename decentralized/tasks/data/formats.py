@@ -47,7 +47,7 @@ def read_grid(path: Path, sheet: str | None = None) -> Grid:
     if path.suffix.lower() in _PARQUET:
         return _read_parquet(path)
     text = read_unpacked(path, MAX_BYTES)
-    is_arff = re.match(r"(?:\s*+%.*+)*+\s*@relation\b", text, re.IGNORECASE)
+    is_arff = re.search(r"(?im)^[ \t]*@relation\b.*+(?:\s*+%.*+)*+\s*@attribute\b", text[:MIB])
     return (_read_arff if is_arff else read_delimited)(text.split("\n"), path)
 
 
@@ -89,7 +89,7 @@ def _read_parquet(path: Path) -> Grid:
     with _reading(path, "Parquet"), parquet.ParquetFile(path, pre_buffer=False) as file:
         require_room(file.metadata.num_rows * file.metadata.num_columns * TEXT.itemsize, path)
         frame = file.read(use_threads=False).to_pandas(use_threads=False)  # the launcher forks later
-        return Grid.of(frame.reset_index(drop=not any(frame.index.names)), named=True)
+        return Grid.of(frame, named=True)
 
 
 def _read_arff(lines: list[str], path: Path) -> Grid:
@@ -105,4 +105,5 @@ def _read_arff(lines: list[str], path: Path) -> Grid:
     grid = split_lines(rows, "," if "," in first else " ", path, quotechar=quote, escapechar="\\")
     names = [found[1] or found[2] or found[3] or "" for found in attributes]
     nominal = frozenset(name for name, found in zip(names, attributes, strict=True) if found[4])
-    return grid._replace(header=names, decimal=".", categorical=nominal)
+    data = (grid.cells != "").any(axis=1)
+    return Grid(grid.cells[data], grid.lines[data], grid.widths[data], names, ".", nominal)

@@ -1,5 +1,6 @@
 """A file's cells as text, whatever its format. Only the functions that read one import pandas."""
 
+from decimal import Decimal
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
@@ -28,18 +29,24 @@ class Grid(NamedTuple):
     """The columns that the file itself declares to hold categories."""
     quoted: frozenset[int] = frozenset()
     """Those of the first lines that start with a quote."""
+    floats: frozenset[int] = frozenset()
+    """The columns that the file stores as numbers, whose decimal mark is in no doubt."""
 
     @classmethod
     def of(cls, frame: "DataFrame", *, named: bool, absent: str = "") -> Self:
         """`absent` stands in where the frame has no value."""
-        cells = empty_cells(len(frame), frame.shape[1], "the table")
+        if levels := [name for name in frame.index.names if name and name not in frame.columns]:
+            frame = frame.reset_index(levels)
+        cells, floats = empty_cells(len(frame), frame.shape[1], "the table"), set()
         for at, (_, column) in enumerate(frame.items()):
             cells[:, at] = np.where(column.isna(), absent, column.astype(str).to_numpy(object))
+            if any(isinstance(value, float | Decimal) for value in column.dropna()):
+                floats.add(at)
         trim(cells)
         names = [str(name) for name in frame.columns] if named else None
         categorical = frozenset(str(name) for name, kind in frame.dtypes.items() if kind == "category")
         lines, widths = np.arange(1, len(cells) + 1), np.full(len(cells), frame.shape[1])
-        return cls(cells, lines, widths, names, ".", categorical)
+        return cls(cells, lines, widths, names, ".", categorical, floats=frozenset(floats))
 
 
 def empty_cells(rows: int, columns: int, origin: object) -> np.ndarray:

@@ -16,10 +16,10 @@ LABEL_NAMES = ("label", "class", "target")
 _LARGEST = float(np.finfo(np.float32).max)
 
 
-def no_label(cells: Collection[str]) -> set[str]:
-    """Those of `cells` that stand for no value. NA may be a class among words, and "-" one beside "+"."""
-    missing = MISSING if any(map(is_number, cells)) else MISSING - {"na", "-"}
-    return {cell for cell in cells if cell.lower() in missing}
+def sure_labels(cells: Collection[str], declared: Collection[str]) -> set[str]:
+    """Those of `cells` that are labels, however they look: the `declared` classes, and "-" beside "+"."""
+    meant = {*map(fold, declared), *["-"] * ("+" in cells or set(cells) <= {"-", "", "?"})}
+    return {cell for cell in cells if fold(cell) in meant}
 
 
 def read_labels(
@@ -36,15 +36,16 @@ def read_labels(
     """
     first_line = dict(zip(reversed(cells), reversed(lines), strict=True))
     texts = sorted((cell for cell in first_line if not is_number(cell)), key=first_line.__getitem__)
-    missing, meant = no_label(first_line), set(map(fold, declared))
+    meant = sure_labels(first_line, declared)
     for cell in texts:
-        if cell in missing:
-            raise line_error(path, first_line[cell], f"the label, column {name!r}, has no value")
+        if cell.lower() in MISSING and cell not in meant:
+            hint = f". If {cell!r} is a class, list all classes in data.classes." * bool(cell)
+            raise line_error(path, first_line[cell], f"the label, column {name!r}, has no value{hint}")
         if ERROR.fullmatch(cell):
             raise line_error(path, first_line[cell], f"the label is {cell:.40}, a spreadsheet's error")
         if len(cell) > MAX_LABEL:
             raise line_error(path, first_line[cell], f"the label is longer than {MAX_LABEL} characters")
-    if len(first_line) > len(texts) == 1 and cells.count(texts[0]) == 1 and fold(texts[0]) not in meant:
+    if len(first_line) > len(texts) == 1 and cells.count(texts[0]) == 1 and texts[0] not in meant:
         cause = f"the label {texts[0]!r} is the only one that is no number. For a header, set data.header."
         raise line_error(path, first_line[texts[0]], cause)
     if texts:

@@ -11,7 +11,7 @@ from decentralized.errors import InputError
 from decentralized.tasks.data.delimited import MARK, unmarked
 from decentralized.tasks.data.formats import read_grid
 from decentralized.tasks.data.grid import Grid
-from decentralized.tasks.data.numbers import ERROR, MISSING, is_number
+from decentralized.tasks.data.numbers import ERROR, MISSING, is_number, readings
 from decentralized.tasks.data.spelling import fold
 from decentralized.textfile import line_error
 
@@ -38,7 +38,7 @@ class Sheet:
         filled = grid.cells != ""
         rows = np.flatnonzero(filled.any(axis=1))
         if grid.header is not None:
-            self.header, width = grid.header, len(grid.header)
+            self.header, width, rows = grid.header, len(grid.header), np.arange(len(filled))
         elif not rows.size:
             raise InputError(f"{path}: is empty")
         else:
@@ -120,7 +120,7 @@ class _Head:
             return self._short_header(titles[-1], start), start.line
         if header:
             return full[0].cells, full[0].line + 1
-        if _counts_up(start.cells):
+        if _counts_up(start.cells) or self._numbers_the_columns(start):
             raise self._doubt(start, "may be a header that numbers the columns")
         return [], start.line
 
@@ -138,6 +138,13 @@ class _Head:
         if any(map(is_number, cells_there)):
             return 2 * sum(not cell or _is_value(cell) for cell in cells_there) >= len(cells_there)
         return all(not cell or _is_value(cell) for cell in cells_there)
+
+    def _numbers_the_columns(self, row: SheetRow) -> bool:
+        """As years or wavelengths do, in order, and with no name above those of the rows."""
+        firsts = [other.cells[0] for other in self._rows if other.line > row.line]
+        numbers = [min(readings(cell).values(), default=np.nan) for cell in row.cells[1:_TELLING]]
+        is_corner = not row.cells[0] and all(firsts) and len(set(firsts)) == len(firsts) > 2
+        return is_corner and len(numbers) > 2 and abs(np.sign(np.diff(numbers)).mean()) == 1
 
     def _short_header(self, header: SheetRow, first: SheetRow) -> list[str]:
         """R's write.table starts each row with a name of its own, in quotes, and gives that column none."""

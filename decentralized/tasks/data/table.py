@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from decentralized.errors import InputError, suggest
-from decentralized.tasks.data.columns import Column, unfit
+from decentralized.tasks.data.columns import Column, names_an_id, unfit
 from decentralized.tasks.data.delimited import unmarked
 from decentralized.tasks.data.encoding import Encoding
 from decentralized.tasks.data.formats import read_grid
 from decentralized.tasks.data.grid import Grid
-from decentralized.tasks.data.labels import LABEL_NAMES, no_label, read_labels
+from decentralized.tasks.data.labels import LABEL_NAMES, read_labels, sure_labels
 from decentralized.tasks.data.numbers import decimal_mark, is_number
 from decentralized.tasks.data.samples import Samples, Unfit
 from decentralized.tasks.data.settings import DataSettings
@@ -47,25 +47,26 @@ def read_table(
     keep = np.ones(len(label.cells), bool)
     keep[find_totals(inputs, label, others)] = False
     _say_left_out(label, ~keep, "totals or averages of other rows")
+    declared = (encoding.classes if encoding else settings.classes) or ()
     cells = label.cells.tolist()
-    absent = no_label(set(cells)) | {cell for cell in set(cells) if fold(cell) in table.missing}
-    unlabelled = keep & np.array([cell in absent for cell in cells], bool)
+    sure = set() if quantities else sure_labels(set(cells), declared)
+    unlabelled = keep & ~label.is_present & np.array([cell not in sure for cell in cells], bool)
     if unlabelled.any() and unlabelled.sum() == keep.sum():
         raise label.error(0, "is the label, and has no value in any row. Name another in data.label.")
-    _say_left_out(label, unlabelled, f"no label in column {label.name!r}")
+    words = [] if quantities else sorted(filter(str.isalpha, set(label.cells[unlabelled].tolist())))
+    hint = f". If {words[0]!r} is a class, list all classes in data.classes." if words else ""
+    _say_left_out(label, unlabelled, f"no label in column {label.name!r}{hint}")
     if not (keep := keep & ~unlabelled).all():
         label, inputs = label.take(keep), [column.take(keep) for column in inputs]
 
     cells, lines = label.cells.tolist(), label.lines.tolist()
     if settings.header is None and not table.sheet.header and not encoding and _starts_with_a_name(cells):
         raise line_error(path, lines[0], "may be a header or a sample. Set data.header to true or false.")
-    declared = (encoding.classes if encoding else settings.classes) or ()
-    if (
-        quantities and label.is_present.all() and not label.is_word.any()
-    ):  # as inputs are, so with any currency
+    if quantities and not label.is_word.all():  # as inputs are, so with any currency
+        label.refuse_errors()
         y = label.numbers()
     else:
-        y = read_labels(cells, lines, label.name, table.mark, path, declared)
+        y = read_labels(cells, lines, label.name, label.mark, path, declared)
     return table.samples(dict(zip(chosen, inputs, strict=True)), y, label.name, text)
 
 
@@ -98,7 +99,7 @@ class _Table:
                 raise InputError(f"{path}: {count} columns are named {name!r}")
         ignored = self._find_all(settings.ignore, "data.ignore", optional=encoding is not None)
         self._columns = [at for at in named if at not in ignored]
-        self.mark = settings.decimal or self._find_mark()
+        self.mark = self._find_mark()
 
     def label(self) -> int:
         if self._settings.label:
@@ -115,6 +116,8 @@ class _Table:
 
     def inputs(self, label: int | None) -> list[int]:
         if self._encoding:
+            if label is None and not self.sheet.header and len(self._names) == len(self._encoding.columns):
+                self._names = self._encoding.columns
             found = {name: at for at, name in enumerate(self._names) if at != label}
             for name in (name for name in self._encoding.columns if name not in found):
                 if name in self._names:
@@ -132,10 +135,8 @@ class _Table:
         return sorted(set(range(len(self._names))) - set(read))[:2]
 
     def column(self, at: int) -> Column:
-        sheet = self.sheet
-        return Column.parse(
-            self._names[at], sheet.cells[:, at], sheet.lines, self._path, self.mark, self.missing
-        )
+        sheet, mark = self.sheet, "." if at in self.sheet.grid.floats else self.mark
+        return Column.parse(self._names[at], sheet.cells[:, at], sheet.lines, self._path, mark, self.missing)
 
     def samples(self, inputs: dict[int, Column], y: np.ndarray, label: str, text: Collection[str]) -> Samples:
         settings, encoding, header = self._settings, self._encoding, self.sheet.header
@@ -153,15 +154,15 @@ class _Table:
         categories: dict[str, tuple[str, ...]] = {}
         reasons: dict[str, Unfit] = {}
         for position, (at, column) in enumerate(inputs.items()):
-            name = column.name
+            name, title = column.name, header[at] if header else ""
             column.refuse_errors()
-            if at in categorical or (at not in numeric and (name in text or column.holds_text())):
+            is_text = name in text or column.holds_text() or (names_an_id(title) and column.is_word.any())
+            if at in categorical or (is_text and at not in numeric):
                 x[:, position], categories[name] = column.codes()
             else:
                 x[:, position] = column.numbers()
             if at not in categorical and at not in numeric:
-                title, leads = header[at] if header else "", at == self._columns[0]
-                reason = unfit(title, x[:, position], categories.get(name), leads=leads)
+                reason = unfit(title, x[:, position], categories.get(name), leads=at == self._columns[0])
                 if reason and (reason != "row number" or len(inputs) > 1):  # alone, it is the x of a curve
                     reasons[name] = reason
         names = tuple(column.name for column in inputs.values())
@@ -189,8 +190,13 @@ class _Table:
         return found
 
     def _find_mark(self) -> str | None:
-        """A comma in a number, or semicolons between the cells, put the point in doubt."""
-        cells, assumed = self.sheet.cells, self.sheet.grid.decimal
+        """A comma in a number, or semicolons between the cells, put the point in doubt.
+
+        A trained model's mark is that of its training file, so this file's own numbers overrule it.
+        """
+        cells, assumed, given = self.sheet.cells, self.sheet.grid.decimal, self._settings.decimal
+        if given and not self._encoding:
+            return given
 
         def holding(mark: str) -> Sequence[str]:
             where = np.strings.find(cells, mark) >= 0
@@ -198,9 +204,9 @@ class _Table:
             return [cell.strip("$€£¥₹% ") for cell in cells[where].tolist()]
 
         commas = holding(",")
-        if assumed and not any(map(is_number, commas)):
+        if assumed and not given and not any(map(is_number, commas)):
             return assumed
-        return decimal_mark([*commas, *holding(".")])
+        return decimal_mark([*commas, *holding(".")]) or given
 
 
 def _say_left_out(label: Column, rows: np.ndarray, cause: str) -> None:

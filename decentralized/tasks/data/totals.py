@@ -16,6 +16,7 @@ _FOOTER = 12  # rows at the end, each with another statistic
 _COLUMNS = 50  # are evidence enough
 _TRIES = 8  # rows that are examined in each search
 _GROUP = 10_000  # the most rows that a subtotal is looked for after
+_BELL = np.sqrt(2 * np.pi)  # near their mean, normal values are as dense as if spread over so many deviations
 
 _Statistic = Callable[..., Any]
 _USUAL: list[_Statistic] = [np.nansum, np.nanmean]  # one row may have some of each
@@ -52,10 +53,17 @@ class _Table:
         self._values = np.reshape(
             [c.values for c in self._numeric], (len(self._numeric), len(data[0].cells))
         ).T
+        self._spread = _own_spread(self._values[:_GROUP])
+        self._is_whole = ~(np.where(np.isfinite(self._values), self._values, 0) % 1).any(axis=0)
         self._worded = [column for column in every if column.is_word.any()]
 
     def name(self, row: int) -> str | None:
-        return next((c.cells[row] for c in self._worded if _NAMED.fullmatch(c.cells[row])), None)
+        """An `average` that other rows have too is a category."""
+        for column in self._worded:
+            word = column.cells[row]
+            if _NAMED.fullmatch(word) and ("total" in word.lower() or np.sum(column.cells == word) == 1):
+                return word
+        return None
 
     def stands_out(self, row: int) -> bool:
         """It has a word of its own, in a column where few rows do."""
@@ -98,7 +106,9 @@ class _Table:
         own, body = self._values[row, filled], self._values[rows][:, filled]
         rounding = np.array([_rounding(self._numeric[at].cells[row]) for at in filled]) + 1e-9 * np.abs(own)
         low, high = np.nanmin(body, axis=0), np.nanmax(body, axis=0)
-        chance = np.maximum(np.mean(np.abs(body - own) <= rounding, axis=0), 2 * rounding / (high - low))
+        width = np.fmin(high - low, _BELL * self._spread[filled])
+        step = np.maximum(2 * rounding, self._is_whole[filled])  # 7.0 among whole numbers is no finer than 7
+        chance = np.maximum(np.mean(np.abs(body - own) <= rounding, axis=0), step / width)
         chance = np.where((own < low) | (own > high), np.minimum(chance, len(rows) ** -2.0), chance)
 
         def luck(statistics: list[_Statistic]) -> float:
@@ -112,6 +122,19 @@ class _Table:
             return True
         best = among * min(usual, *(len(_RARER) * luck([statistic]) for statistic in _RARER))
         return best < 0.2 if self.name(row) else best < 0.02 and self.stands_out(row)
+
+
+def _own_spread(values: np.ndarray) -> np.ndarray:
+    """Each column's deviation once those before it are known, or NaN if the rows are too few to tell.
+
+    Where columns rise and fall together, a sample that is average in one is so in all.
+    """
+    finite = np.ma.masked_invalid(values)
+    residuals = np.abs(np.linalg.qr((finite - finite.mean(axis=0)).filled(0), mode="r").diagonal())
+    told = min(len(values) // 2, len(residuals))
+    spread = np.full(values.shape[1], np.nan)
+    spread[:told] = residuals[:told] / np.sqrt(len(values) - 1 - np.arange(told))
+    return spread
 
 
 def _nearest(values: np.ndarray, sums: np.ndarray, counts: np.ndarray) -> np.ndarray:

@@ -40,7 +40,8 @@ SAVED = {
     "currency": CLEAN.replace("1200", '"$1,200"').replace(",7,", ",$7,").replace(",8,", ",$8,"),
     "totals": CLEAN + "4.375,1215,Sum\n",
     "a row with no label": CLEAN + "9,9,?\n",
-    "arff": "% pets\n@RELATION p\n@attribute 'length' real\n"
+    "a row whose label is NA": CLEAN + "9,9,NA\n8,3,-\n",
+    "arff": "% pets\n of ours\n@RELATION p\n@attribute 'length' real\n"
     + "@attribute width real\n@attribute kind {cat,dog}\n"
     + CLEAN.replace("length,width,kind", "@data").replace("dog", "'dog'"),
     "no header": CLEAN.partition("\n")[2],
@@ -78,6 +79,7 @@ def test_every_way_of_saving_gives_the_clean_result(read, way):
         ("a;b\n1,234;x\n5;y\n", "line 2: .*1.234 or 1234. Set data.decimal"),
         ("0,1,2\n5,6,0\n7,8,1\n", "line 1: may be a header"),
         ("2023,2024,region\n" + "5,6,north\n7,8,south\n" * 8, "line 1: may be a header"),
+        (",1940,1945,1950\nfood,22,44,59\nrent,10,15,29\ncare,3,5,9\n", "line 1: may be a header"),
         ("1,2\n3,4,0\n5,6,1\n", "line 1: has 2 cells"),
         ("1,x,0\n3,4,0\n5,6,1\n", "line 1: column '2' holds 'x'"),
         ("class,a,target\n1,2,3\n", "may be 'class' or 'target'"),
@@ -119,6 +121,7 @@ def test_doubt_is_reported_with_its_line(read, content, message):
         ["#f00", "#0f0"],
         ["ward # 0", "ward # 1"],
         ["sum", "max", "sum"],
+        ["+", "-", "0", "+"],
         ["a+", "a", "a-", "c#", "c++", "<=5", ">5", "1.5x", "15x"],
     ],
 )
@@ -158,6 +161,7 @@ def test_any_text_is_read_or_refused(read, pieces):
 
 def test_declared_classes_are_no_slips(read):
     assert read("a,label\n1,A*\n2,A\n3,A\n", classes=["A*", "A"]).y.tolist() == ["a*", "a", "a"]
+    assert read("a,label\n1,NA\n2,EU\n3,?\n", classes=["EU", "NA"]).y.tolist() == ["na", "eu"]
 
 
 def test_a_short_row_of_missing_values_is_no_title(read):
@@ -175,6 +179,7 @@ def test_missing_values_and_categories(read):
     samples = read("a;b;label\n1,5;Red;0\n?;NA;1\n;red;0\nNone;blue;1\n-999,0;none;0\n", missing=-999)
     np.testing.assert_equal(samples.x.T, [[1.5, *[np.nan] * 4], [2, np.nan, 2, 0, 1]])
     assert samples.categories == {"b": ("blue", "none", "red")}
+    assert read("a,label\n1,0\n2,None\n3,-999.0\n5,1\n", missing=-999).y.tolist() == [0, 1]
     assert read("a,label\n12.5%,0\n50%,1\n").x.tolist() == [[0.125], [0.5]]
     assert read("a,label\n3,0\n1,1\n", categorical="A").categories == {"a": ("1", "3")}
 
@@ -198,6 +203,8 @@ SHUFFLED, SPARSE = RANDOM.permutation(40), RANDOM.choice(10**6, 40, replace=Fals
         ("...1", np.sort(SPARSE), "row number"),
         ("PATIENTID", SPARSE, "row number"),
         ("animal", range(1001, 1041), "row number"),
+        ("level_0", SPARSE, "row number"),
+        ("cases", SPARSE, None),
         ("age", range(20, 60), None),
         ("time (s)", range(40), None),
         (None, range(1980, 2020), None),
@@ -264,6 +271,20 @@ def test_a_rare_class_in_the_last_row_is_no_total_for_one_number_that_fits(read,
         f"{a:.1f},{b:.0f},{'xy'[int(c)]}\n" for a, b, c in np.vstack([BODY, np.add(BODY, [0.3, 7, 0])])
     )
     assert read(f"a,b,label\n{text}41.7,{statistic([BODY[:, 1], BODY[:, 1] + 7]):.0f},rare\n").y[-1] == "rare"
+
+
+@pytest.mark.parametrize("decimals", [0, 2])
+def test_a_sample_that_is_average_in_columns_that_move_together_stays(read, decimals):
+    rows = (RANDOM.normal(50, 5, (90, 1)) + RANDOM.normal(0, 0.3 / 10**decimals, (90, 6))).round(decimals)
+    rows[40] = rows[:40].mean(axis=0).round(decimals)
+    text = "".join(",".join(map(str, row)) + f",{'xy'[n % 2]}\n" for n, row in enumerate(rows))
+    assert len(read(text)) == 90
+
+
+def test_average_may_be_a_category_and_an_id_may_have_a_letter(read):
+    text = "".join(f"{n},{n % 7},{['poor', 'average'][n % 2]},x,{n % 3}\n" for n in range(30))
+    samples = read(f"id,a,rating,make,label\n{text}30b,1,average,y,2\n")
+    assert (len(samples), samples.unfit) == (31, {"id": "id"})
 
 
 def test_the_middle_of_evenly_spaced_samples_is_no_average(read):
