@@ -22,7 +22,7 @@ from decentralized.records.store.files import load_torch_file, read_model
 from decentralized.textfile import read_toml
 
 FORMAT = 1  # of a description
-DATA_KEYS = ("label", "ignore", "missing", "image_size")  # how the model's kind of file is read
+DATA_KEYS = ("label", "ignore", "missing", "header", "decimal", "image_size")  # how its kind of file is read
 
 Description = dict[str, Any]
 

@@ -54,7 +54,9 @@ class Predictor:
     def __init__(self, module: nn.Module, encoding: Encoding, data: Mapping[str, Any]) -> None:
         self.module, self.encoding = module, encoding
         self.columns, self.classes = encoding.columns, encoding.classes
-        self._missing = data.get("missing")
+        self._settings = (
+            DataSettings.parse({**data, "path": "rows"}, "data") if self.columns else DataSettings()
+        )
 
     def predict(self, rows: Any) -> np.ndarray:
         """Each row's class, or its quantity. Classes are whole numbers if all of them are, and else text."""
@@ -91,7 +93,6 @@ class Predictor:
         return torch.tensor(self.encoding.inputs(x)).to(device, input_dtype(self.module, x, self.encoding))
 
     def _read(self, rows: Any) -> np.ndarray:
-        settings = DataSettings(name="csv", path="rows", missing=self._missing)
         if not self.columns:
             if isinstance(rows, str | os.PathLike):
                 raise InputError(
@@ -101,20 +102,27 @@ class Predictor:
             samples = Samples.of(x, np.zeros(x.shape[:1]), "the array")
             sources.require_same_range(samples, self.encoding)
         elif isinstance(rows, str | os.PathLike):
-            samples = read_inputs(Path(rows).expanduser(), settings, self.encoding)
+            samples = read_inputs(Path(rows).expanduser(), self._settings, self.encoding)
         else:
-            samples = read_inputs(Path("rows"), settings, self.encoding, self._grid(rows))
+            samples = read_inputs(Path("rows"), self._settings, self.encoding, self._grid(rows))
         for remark in say_unknown(self.encoding, samples):
             logging.getLogger(__name__).warning(remark)
         return self.encoding.arrange(samples).x
 
     def _grid(self, rows: Any) -> Grid:
         import pandas as pd
+        from pandas.api.types import is_list_like
 
-        is_one = isinstance(rows, Mapping | pd.Series) and not any(np.ndim(rows[key]) for key in dict(rows))
-        frame = pd.DataFrame(
-            [rows] if is_one else rows.numpy(force=True) if isinstance(rows, Tensor) else rows
-        )
+        rows = rows.numpy(force=True) if isinstance(rows, Tensor) else rows
+        is_one = isinstance(rows, Mapping | pd.Series) and not any(map(is_list_like, dict(rows).values()))
+        try:
+            frame = pd.DataFrame([rows] if is_one else rows)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"rows: cannot be made a table: {error}") from None
+        if frame.shape == (0, 0):
+            frame = pd.DataFrame(columns=self.columns)
+        if list(frame.columns) == [0] and len(self.columns) > 1:  # the values of one row
+            frame = frame.T
         if all(isinstance(name, int) for name in frame.columns) and "0" not in self.columns:  # no names
             if frame.shape[1] == len(self.columns):
                 frame = frame.set_axis(self.columns, axis=1)

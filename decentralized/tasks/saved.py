@@ -119,6 +119,8 @@ def _tables(
         }
     except (TypeError, ValueError, AttributeError):
         raise InputError("the model's description is damaged") from None
+    if encoding.columns:  # whatever the suffix of the file
+        data["name"] = "csv"
     if experiment is None:
         own_code = None if model.get("name", "mlp") in MODELS else str(model.pop("name"))
         usual = "cross-entropy" if encoding.classes else "mse"

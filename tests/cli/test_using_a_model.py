@@ -76,6 +76,15 @@ def test_both_exports_give_one_file_that_predicts_from_raw_rows(command, suffix,
     for given in (rows, "new.csv", rows.to_dict("records"), rows[["Colour", "Grams"]].to_numpy()):
         assert model.predict(given).tolist() == rows["Kind"].tolist()
     assert model.predict({"colour": "RED", "grams": None}).tolist() == ["cat"]
+    given = pd.DataFrame({"colour": ["red", None, "grey"], "grams": [2e3, None, "None"]})
+    for rows_of in (given, given.set_index("colour"), given.to_dict(), given.to_records()):
+        assert model.inputs(rows_of)[1:].tolist() == [[0, 1, 0, 0, 0], [0, 1, 0, 1, 0]]
+    Path("bare.txt").write_text("red 2000\ngrey 2000\n")
+    assert [*model.predict("bare.txt"), *model.predict(["red", 2e3]), *model.predict([])] == [
+        "cat",
+        "rat",
+        "cat",
+    ]
     np.testing.assert_allclose(model.probabilities(rows).sum(axis=1), 1, atol=1e-6)
     with pytest.raises(InputError, match="lacks the model's input column 'grams'"):
         model.predict({"colour": "red"})
@@ -132,6 +141,21 @@ def test_a_model_file_makes_no_code_run_and_may_predict_quantities(command):
     for model in ("own.py:model", torch.nn.Linear(5, 1)):
         predicted = load_model("model.pt", model).predict({"colour": ["red", "grey"], "grams": [2e3, 8e3]})
         np.testing.assert_allclose(predicted, [25e4, 0], atol=5e3)
+
+
+def test_a_model_reads_files_as_its_training_file_was_read_unless_they_show_otherwise(command):
+    for name in ("train.csv", "test.csv", "new.export"):
+        Path(name).write_text("400\t401\n" + "1.125\t0\n3.125\t1\n" * 3)
+    train(Path.cwd(), "tabs", **{"data.header": True, "data.decimal": ",", "data.label": "401", "rounds": 1})
+    assert command("evaluate tabs --data new.export --json")["samples"] == 6
+    model = load_model("tabs")
+    Path("points.csv").write_text("400\n1125.0\n2.125\n")
+    for rows, expected in (
+        ("new.export", [-1, 1]),
+        ("points.csv", [-1, -2.123]),
+        ({"400": [1.125]}, [-2.124]),
+    ):
+        np.testing.assert_allclose(model.inputs(rows)[:2, 0], expected, atol=1e-3)
 
 
 def test_a_run_of_the_first_version_exports_a_model_that_predicts(command):
