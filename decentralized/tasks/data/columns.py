@@ -98,7 +98,7 @@ class Column:
         return are_codes or (levels <= FEW and min(words.values()) > 1)
 
     def numbers(self) -> np.ndarray:
-        odd = np.flatnonzero(self.is_word | (np.abs(self.values) > _LARGEST))
+        odd = np.flatnonzero(self.is_word | (np.abs(self.values) > _LARGEST)).tolist()
         for row in (row for row in odd if self.cells[row].lower() not in _NO_NUMBER):
             try:
                 parse_number(

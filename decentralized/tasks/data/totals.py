@@ -54,7 +54,7 @@ class _Table:
             [c.values for c in self._numeric], (len(self._numeric), len(data[0].cells))
         ).T
         self._spread = _own_spread(self._values[:_GROUP])
-        self._is_whole = ~(np.where(np.isfinite(self._values), self._values, 0) % 1).any(axis=0)
+        self._is_whole = np.count_nonzero(np.nan_to_num(self._values) % 1, axis=0) == 0
         self._worded = [column for column in every if column.is_word.any()]
 
     def name(self, row: int) -> str | None:
@@ -130,7 +130,7 @@ def _own_spread(values: np.ndarray) -> np.ndarray:
     Where columns rise and fall together, a sample that is average in one is so in all.
     """
     finite = np.ma.masked_invalid(values)
-    residuals = np.abs(np.linalg.qr((finite - finite.mean(axis=0)).filled(0), mode="r").diagonal())
+    residuals = np.abs(np.diagonal(np.linalg.qr((finite - finite.mean(axis=0)).filled(0), mode="r")))
     told = min(len(values) // 2, len(residuals))
     spread = np.full(values.shape[1], np.nan)
     spread[:told] = residuals[:told] / np.sqrt(len(values) - 1 - np.arange(told))
