@@ -61,8 +61,8 @@ def _with_newlines(text: str) -> str:
 
 # Files of one record per line
 
-# Excel's `sep=;` line is a comment too, but its error cells, such as #N/A and #DIV/0!, are not.
-_COMMENT = re.compile(rf"(?!{FAILED_FORMULA})#|//|^\s*+(?:%|;++\s|;++[^\W\d][^;]*$|sep=.?$)")
+# Markdown's fence and Excel's `sep=;` line are comments too, but error cells, such as #N/A, are not.
+_COMMENT = re.compile(rf"(?!{FAILED_FORMULA})#|//|^\s*+(?:%|;++\s|;++[^\W\d][^;]*$|sep=.?$|```)")
 _BLANK = " \t\xa0\u200b\ufeff,;|\"'"
 _SEPARATOR = re.compile(r"\s*[,;|]\s*|\s+")
 _SEPARATOR_BESIDE_DECIMAL_COMMAS = re.compile(r"\s*[;|]\s*|\s+")

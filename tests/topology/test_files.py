@@ -70,6 +70,7 @@ def test_networkx_reads_ours_and_we_read_its(tmp_path, ending, write, load):
         '"0","1"\n1.0,2.0\n2.000e+00 3.000e+00',
         "(0, 1)\n1 -- 2\n2 -> 3",
         "1 2\n2 3\n3 4",
+        "```text\n1 2\n2 3\n3 4\n```",
         "4\n1 2\n2 3\n3 4",
         "4\n3 2\n1 2\n3 4",
         "source,target,a,b\n1,0,1,1\n2,1,1,1\n3,2,1,1",
