@@ -94,7 +94,7 @@ def _members(folder: RunFolder, views: dict[int, _View]) -> list[_Member]:
     for node in folder.node_ids():
         if result := read_result(folder.node(node)):
             ended: dict[str, Any] = {"state": str(result.get("status")), "round": result.get("rounds")}
-            members[node] = members[node].model_copy(update=ended)
+            members[node] = members[node].model_copy(update=ended | {"rate": None, "links": []})
     return [members[node] for node in sorted(members)]
 
 

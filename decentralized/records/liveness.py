@@ -17,7 +17,6 @@ SILENT_AFTER = 5.0  # seconds without a heartbeat
 STALLED_AFTER = 10.0  # seconds in one round's own work, at least
 FIRST_EVALUATION = 600.0  # the same, while nothing tells how long an evaluation takes
 
-HEALTHY = ("running", "complete")
 ALIVE = ("running", "stalled", "restarting")
 
 
@@ -67,8 +66,8 @@ class Watch:
             last = next(reversed(restarts(history)), None)
             return last if last and last.date and _last_logged(history) <= last.date else None
         round, busy = _round(beat.get("round")), number(beat.get("busy"))
-        if self._age(folder.heartbeat, date) > SILENT_AFTER:
-            return NodeState("silent", round, date)
+        if self._age(folder.heartbeat, date) > SILENT_AFTER:  # its log may be newer than its last beat
+            return NodeState("silent", max(round or 0, history.last_round), date)
         patience = FIRST_EVALUATION if round == first_evaluated else STALLED_AFTER
         if round and busy > max(patience, 3 * _longest_round(history)):
             return NodeState("stalled", round, date - busy)

@@ -35,6 +35,9 @@ def test_silence_and_a_stall_are_told_of_the_node_itself(folder):
     beat(folder, 1, age=60)
     beat(folder, 2, busy=60)
     assert states(folder) == {0: "running", 1: "silent", 2: "stalled"}
+    with folder.node(1).metrics.open("a") as metrics:
+        metrics.write('{"round": 9, "time": 2}\n')  # after its last beat
+    assert Watch().states(read_run(folder.path))[1].round == 9
     retire_result(folder.node(1))  # it starts again
     assert states(folder)[1] == "running"
 

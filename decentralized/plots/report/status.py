@@ -7,8 +7,10 @@ from typing import Any
 
 from decentralized.plots import labels
 from decentralized.records.folder import plain
-from decentralized.records.liveness import HEALTHY, NodeState, Watch, restarts, run_state
+from decentralized.records.liveness import NodeState, Watch, restarts, run_state
 from decentralized.records.run import NodeHistory, Run
+
+CURRENT = ("running", "complete", "interrupted")  # the states of nodes that kept up with their run
 
 
 def status(runs: Sequence[Run], watch: Watch) -> list[dict[str, Any]]:
@@ -45,8 +47,8 @@ def _run(run: Run, states: dict[int, NodeState]) -> dict[str, Any]:
 
 def _counted(run: Run, states: dict[int, NodeState]) -> list[NodeHistory]:
     """The last values of a node in trouble are stale, so they count only where there are no others."""
-    healthy = [history for node, history in run.nodes.items() if states[node].state in HEALTHY]
-    return healthy or list(run.nodes.values())
+    current = [history for node, history in run.nodes.items() if states[node].state in CURRENT]
+    return current or list(run.nodes.values())
 
 
 def _mean_latest(nodes: list[NodeHistory], metric: str) -> float | None:

@@ -49,6 +49,14 @@ def test_a_diagnostic_is_never_the_score_and_comes_last(tmp_path):
     assert status(read_runs([tmp_path]), Watch())[0]["scoreMetric"] == "f1"
 
 
+def test_a_failed_node_stays_out_of_the_means_of_an_interrupted_run(tmp_path):
+    folder = write_run(tmp_path, range(2), rounds=10, dies=1)
+    summary = folder.read_summary()
+    summary["status"] = summary["nodes"][0]["status"] = "interrupted"
+    folder.write_summary(summary)
+    assert status(read_runs([tmp_path]), Watch())[0]["score"] == pytest.approx(0.3)
+
+
 def test_secrets_are_hidden_in_any_spelling_and_at_any_depth(tmp_path):
     names = [
         "apikey",
