@@ -12,18 +12,18 @@ from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatt
 from decentralized.errors import InputError, suggest
 from decentralized.plots import labels
 from decentralized.plots.figure import FAINT, figure, paper_width
-from decentralized.plots.groups import SeedGroup, group_runs
+from decentralized.plots.groups import SeedGroup, group_runs, with_clocks
 from decentralized.plots.legend import add_legend
-from decentralized.plots.series import AXES, curve
+from decentralized.plots.series import AXES, curve, window
 from decentralized.records.run import Run
 
 POINTS = 400
 COLUMNS = 3
 NARROWEST_PANEL = 2.1  # inches, on paper
 X_TITLES = {"rounds": "Round", "bytes": "Bytes sent per node", "time": "Seconds of training"}
-# With these, curves are told apart in grey too. No two of the first 45 have the same of both.
+# With these, curves are told apart in grey too. No two of the first 40 have the same of both.
 DASHES = ("solid", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2)), (0, (8, 2)))
-MARKERS = "os^Dv<>PX"
+MARKERS = "os^Dv<PX"  # one fewer than the colours, so that a colour comes back with another
 
 
 class _Line(NamedTuple):
@@ -51,10 +51,18 @@ def plot_curves(
     abreast = min(max(int(inches / NARROWEST_PANEL), 1), COLUMNS) if inches else COLUMNS
     metrics = _choose(runs, metrics, abreast if inches else 2 * COLUMNS)
     _check_axes(runs, x, log_y, y_range)
+    groups = with_clocks(groups) if x == "time" else groups
     by_seed = any(len(group.runs) > 1 for group in groups)
     panels = [[_line(group, metric, x, by_seed) for group in groups] for metric in metrics]
     seeds = [set().union(*(line.seeds for line in lines if line)) for lines in zip(*panels, strict=True)]
     caption = _caption(set().union(*seeds), any(line.averaged for lines in panels for line in lines if line))
+    windows = [
+        None
+        if y_range or log_y
+        else window(metric, [(line.mean, line.low, line.high) for line in lines if line])
+        for metric, lines in zip(metrics, panels, strict=True)
+    ]
+    caption += " A curve that diverges runs off the top." * any(windows)
 
     columns = min(len(metrics), abreast)
     rows = -(-len(metrics) // columns)
@@ -62,17 +70,17 @@ def plot_curves(
         (inches, rows * min(0.5 * inches / columns + 0.7, 3)) if inches else (4.1 * columns + 1.5, 3.5 * rows)
     )
     with figure(path, *size, paper=bool(inches)) as drawing:
-        for place, (metric, lines) in enumerate(zip(metrics, panels, strict=True), 1):
+        for place, (metric, lines, shown) in enumerate(zip(metrics, panels, windows, strict=True), 1):
             axes = drawing.add_subplot(rows, columns, place)
-            _draw_lines(axes, lines)
-            _fit_x(axes, x, [line.x[-1] for line in lines if line], all(map(_is_simulated, runs)))
-            _fit_y(axes, labels.unit(metric, runs), log_y, y_range)
+            _draw_lines(axes, lines, shown)
+            _fit_x(axes, x, [line.x[-1] for line in lines if line], all(run.simulated for run in runs))
+            _fit_y(axes, labels.unit(metric, runs), log_y, y_range or shown)
             axes.set(**{"ylabel" if inches else "title": labels.shorten(labels.title(metric), 36)})
         handles = [Line2D([], [], **_pen(position)) for position in range(len(groups))]
-        add_legend(drawing, handles, _entries(groups, seeds, x))
+        add_legend(drawing, handles, _entries(groups, seeds))
         if not inches:
             drawing.supxlabel(
-                caption.replace(". ", ".\n" if columns == 1 else ". "),
+                caption.replace(". ", ".\n" if columns < COLUMNS else ". "),
                 x=0.01,
                 ha="left",
                 color=FAINT,
@@ -122,15 +130,13 @@ def _caption(seeds: set[int], averaged: bool) -> str:
     return caption + " Each point averages nearby rounds." * averaged
 
 
-def _entries(groups: list[SeedGroup], seeds: list[set[int]], x: str) -> list[str]:
+def _entries(groups: list[SeedGroup], seeds: list[set[int]]) -> list[str]:
     """Each label, and what else a reader must know to compare its curve with the others."""
     uneven = len(set().union(*seeds)) > 1
-    two_clocks = x == "time" and len({_is_simulated(group.runs[0]) for group in groups}) > 1
     entries = []
     for group, counts in zip(groups, seeds, strict=True):
-        notes = [_seeds(counts)] * uneven if counts else ["nothing logged"]
-        notes += ["simulated"] * (two_clocks and _is_simulated(group.runs[0]))
-        entries.append(labels.shorten(group.label, 200) + f" ({', '.join(notes)})" * bool(notes))
+        note = f" ({_seeds(counts)})" * uneven if counts else " (nothing logged)"
+        entries.append(labels.shorten(group.label, 200) + note)
     return entries
 
 
@@ -138,20 +144,18 @@ def _seeds(counts: set[int]) -> str:
     return " to ".join(map(str, sorted({min(counts), max(counts)}))) + " seed" + "s" * (max(counts) > 1)
 
 
-def _is_simulated(run: Run) -> bool:
-    return "real_seconds" in run.summary
-
-
-def _draw_lines(axes: Axes, lines: list[_Line | None]) -> None:
+def _draw_lines(axes: Axes, lines: list[_Line | None], shown: tuple[float, float] | None) -> None:
+    far = 100 * max(map(abs, shown)) if shown else np.inf  # well out of sight, and still fit for a PDF
     for position, line in enumerate(lines):
         if line is None:
             continue
         pen = _pen(position)
+        mean, low, high = np.clip([line.mean, line.low, line.high], -far, far)
         if line.x[0] == line.x[-1]:  # a band of no width would be invisible
-            axes.vlines(line.x, line.low, line.high, color=pen["color"], alpha=0.25, linewidth=6)
-        axes.fill_between(line.x, line.low, line.high, color=pen["color"], alpha=0.16, linewidth=0)
+            axes.vlines(line.x, low, high, color=pen["color"], alpha=0.25, linewidth=6)
+        axes.fill_between(line.x, low, high, color=pen["color"], alpha=0.16, linewidth=0)
         step = max(1, round(len(line.x) / 7))  # each curve starts elsewhere, so that no marker hides another
-        axes.plot(line.x, line.mean, markevery=(position * step // len(lines), step), **pen)
+        axes.plot(line.x, mean, markevery=(position * step // len(lines), step), **pen)
     axes.grid()
 
 

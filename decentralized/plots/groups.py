@@ -5,7 +5,7 @@ import re
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from decentralized.records.sweep import VARIANT
 # The value of such a key says what it is: "topk", "ring", "dirichlet".
 _SELF_EVIDENT = (
     *(VARIANT, "sharing.method", "graph.spec", "graph.schedule", "mixing.rule", "data.partition"),
-    *("data.name", "model.name", "train.optimizer", "network.mode", "task"),
+    *("data.name", "model.name", "train.optimizer", "network.mode", "task", "clock"),
 )
 _FILES = ("graph.file", "data.path", "script.path")
 _SEED_FLAG = re.compile(r"(?:^| )--seed[ =]\d+(?= |$)")
@@ -52,6 +52,10 @@ class SeedCurve:
 class SeedGroup:
     label: str
     runs: list[Run]
+
+    @property
+    def simulated(self) -> bool:
+        return self.runs[0].simulated
 
     def curve(self, metric: str, most_points: int) -> SeedCurve | None:
         """None if no run logged `metric`."""
@@ -88,6 +92,17 @@ def group_runs(runs: Sequence[Run], labels: Sequence[str] = ()) -> list[SeedGrou
     return [SeedGroup(label, group) for label, group in zip(labels or own, groups, strict=True)]
 
 
+def with_clocks(groups: Sequence[SeedGroup]) -> list[SeedGroup]:
+    """Beside real runs, the simulated ones say that they are."""
+    mixed = not all(group.simulated for group in groups)
+    return [
+        replace(group, label=f"{group.label} (simulated)")
+        if mixed and group.simulated and "simulated" not in group.label
+        else group
+        for group in groups
+    ]
+
+
 def _settings(run: Run) -> dict[str, str]:
     """As text and without the seed. What a sweep varied comes first."""
     values = run.settings | run.point
@@ -97,6 +112,8 @@ def _settings(run: Run) -> dict[str, str]:
         settings["script.args"] = _SEED_FLAG.sub("", _arguments(run)).strip()
     if "graph.file" in settings and run.graph:  # two files may have one name
         settings["graph"] = f"{zlib.crc32(run.graph.read_bytes()):08x}"
+    if settings:  # a mean of simulated and real times would mean nothing
+        settings["clock"] = "simulated" if run.simulated else "real"
     return settings
 
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import median_low
 
 import numpy as np
 
 from decentralized.records.run import NodeHistory, Run, SharedHistory
 
 AXES = {"rounds": None, "bytes": "bytes_sent", "time": "time"}  # and the metric that each is read from
+DIVERGED = 100  # times the peak of a usual curve
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,24 @@ def curve(run: Run, metric: str, most_points: int, among: np.ndarray | None = No
         if known:
             x[axis] = per_point(*(np.concatenate(column) for column in zip(*known, strict=True)))
     return Curve(first, last, list(logged), np.array([per_point(*pair) for pair in logged.values()]), x)
+
+
+def window(metric: str, lines: Sequence[Sequence[np.ndarray]]) -> tuple[float, float] | None:
+    """The values to show where a loss that diverged would flatten the other `lines`, and else None.
+
+    Each line is its mean and the lower and upper edge of its band.
+    """
+    peaks = [np.nanmax(high) for _, _, high in lines]
+    if not metric.endswith(("loss", "perplexity")) or not peaks:
+        return None
+    limit = DIVERGED * median_low(peaks)
+    if not 0 < limit < max(peaks):
+        return None
+    usual = [low for (_, low, _), peak in zip(lines, peaks, strict=True) if peak <= limit]
+    bottom = min(map(np.nanmin, [*usual, *(mean for mean, _, _ in lines)]))
+    top = max(peak for peak in peaks if peak <= limit)
+    margin = 0.05 * (top - bottom or top)
+    return float(bottom - margin), float(top + margin)
 
 
 def logged_rounds(run: Run, metric: str) -> np.ndarray:

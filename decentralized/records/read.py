@@ -83,15 +83,17 @@ def _read_ours(folder: RunFolder) -> Run:
     file, names = _read_names(folder.names)
     if file and "graph.file" in settings:
         settings["graph.file"] = file  # in place of the folder's copy, which has one name in all runs
+    status = str(summary.get("status", "unknown"))
     return Run(
         folder.path.resolve().name,
         folder.path,
-        str(summary.get("status", "unknown")),
+        status,
         _on_one_clock(nodes),
         summary,
         settings,
         folder.graph if folder.graph.is_file() else None,
         names,
+        simulated=folder.heartbeat.exists() if status == "running" else "real_seconds" in summary,
     )
 
 

@@ -96,6 +96,7 @@ class Run:
     graph: Path | None = None
     names: list[str] = field(default_factory=list)  # by id, if the graph's file called the nodes otherwise
     point: dict[str, Any] = field(default_factory=dict)  # in a sweep: its variant, and its values of the grid
+    simulated: bool = False  # its times are on the simulator's clock
 
     def node_name(self, node: int) -> str:
         return self.names[node] if 0 <= node < len(self.names) else str(node)

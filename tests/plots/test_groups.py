@@ -63,6 +63,14 @@ def test_what_may_be_another_experiment_stays_apart():
     assert labelled(FULL, TOPK, names=["theirs", "ours"]) == [("theirs", 1), ("ours", 1)]
 
 
+def test_a_simulated_run_is_no_seed_of_a_real_one(tmp_path):
+    for seed in (0, 1):
+        folder = write_run(tmp_path / f"seed={seed}", [0], 1, status="running")
+        folder.experiment.write_text(f"seed = {seed}\nrounds = 1")
+    folder.heartbeat.touch()  # all that tells a simulation before it ends
+    assert [group.label for group in group_runs(read_runs([tmp_path]))] == ["real", "simulated"]
+
+
 def test_runs_on_different_graph_files_are_no_seeds_of_one_another(tmp_path):
     folders = [write_run(tmp_path / f"seed={seed}", [0], 1, size=3 + seed) for seed in (0, 1)]
     for seed, folder in enumerate(folders):

@@ -68,6 +68,12 @@ def test_seeds_give_one_curve_with_their_standard_deviation(tmp_path, drawn):
     assert b"/MediaBox [ 0 0 234 " in saved and b"/FontFile2" in saved and b"/Type3" not in saved
 
 
+def test_a_loss_that_diverges_leaves_the_other_curves_their_room(tmp_path, drawn):
+    runs = [seeded("full", 0, [3, 2]), seeded("topk", 0, [1, 1e30])]
+    assert "diverges" in plot_curves(runs, tmp_path / "figure.svg")
+    assert drawn[0].axes[0].get_ylim() == pytest.approx((0.9, 3.1))
+
+
 @pytest.mark.parametrize(("width", "inches"), [("4 cm", 4 / 2.54), ("page", 6.75)])
 def test_a_legend_is_whole_and_its_curves_differ_in_grey(tmp_path, drawn, width, inches):
     names = ["a method with a very long name " * 3 + "end", "W" * 60, *map(str, range(10))]
@@ -81,6 +87,7 @@ def test_a_legend_is_whole_and_its_curves_differ_in_grey(tmp_path, drawn, width,
     ]
     assert drawing.get_figwidth() == pytest.approx(inches) and axes.bbox.height > 0.8 * drawing.dpi
     assert len({(line.get_marker(), str(line._unscaled_dash_pattern)) for line in axes.lines}) == len(names)
+    assert len({(line.get_marker(), line.get_color()) for line in axes.lines}) == len(names)
     assert (axes.get_yscale(), axes.get_ylim()) == ("log", (0.5, 20))
 
 

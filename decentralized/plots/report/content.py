@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from decentralized.plots import labels
-from decentralized.plots.groups import SeedCurve, SeedGroup, as_text
+from decentralized.plots.groups import SeedCurve, SeedGroup, as_text, with_clocks
 from decentralized.plots.report.network import network
-from decentralized.plots.series import Curve, curve, layer_shares, logged_rounds
+from decentralized.plots.series import Curve, curve, layer_shares, logged_rounds, window
 from decentralized.records.run import Run
 
 VALUES_PER_CURVE = 16_000  # over all nodes: the more nodes, the fewer points
@@ -24,8 +24,13 @@ def content(groups: Sequence[SeedGroup]) -> dict[str, Any]:
     names = labels.in_order(metric for run in runs for metric in run.metrics)
     rising = {name: _is_rising(name, runs) for name in _goals(names)}
     seeds = len(runs) > len(groups)
+    curves = [
+        [_over_seeds(group, name) if seeds else _over_nodes(group.runs[0], name) for name in names]
+        for group in groups
+    ]
     return {
         "seeds": seeds,
+        "simulated": all(group.simulated for group in groups),
         "metrics": [
             {
                 "at": at,
@@ -34,6 +39,7 @@ def content(groups: Sequence[SeedGroup]) -> dict[str, Any]:
                 "unit": "seconds" if name.startswith("seconds_") else labels.unit(name, runs),
                 "diagnostic": name in labels.DIAGNOSTICS,
                 "rising": rising.get(name),
+                "window": window(name, [_band(own[at]) for own in curves if own[at]]),
             }
             for at, name in enumerate(names)
         ],
@@ -42,13 +48,12 @@ def content(groups: Sequence[SeedGroup]) -> dict[str, Any]:
                 "label": group.label,
                 "colour": labels.colour(position),
                 "dashes": position // len(labels.COLOURS),
-                "curves": [
-                    _over_seeds(group, name) if seeds else _over_nodes(group.runs[0], name) for name in names
-                ],
+                "simulated": group.simulated,
+                "curves": curves[position],
                 "settings": _settings(group),
                 "runs": [_run(run, names, rising) for run in group.runs],
             }
-            for position, group in enumerate(groups)
+            for position, group in enumerate(with_clocks(groups))
         ],
     }
 
@@ -94,6 +99,10 @@ def _line(points: Curve | SeedCurve, low: np.ndarray, high: np.ndarray) -> dict[
     }
 
 
+def _band(line: Any) -> list[np.ndarray]:
+    return [np.array(line[edge], float) for edge in ("mean", "low", "high")]
+
+
 def _goals(metrics: list[str]) -> list[str]:
     """Those for which a target makes sense."""
     return [metric for metric in metrics if metric not in labels.DIAGNOSTICS]
@@ -125,7 +134,6 @@ def _layers(run: Run) -> dict[str, Any] | None:
         return None
     first, last, shares = layer_shares(histories, MOST_POINTS // 2)
     return {
-        "nodes": len(histories),
         "names": [layer.name for layer in histories[0].layers],
         "sizes": [layer.size for layer in histories[0].layers],
         "overall": _rounded(layer_shares(histories, 1)[2][:, 0]),

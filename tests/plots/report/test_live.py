@@ -61,7 +61,7 @@ def test_a_real_node_is_marked_when_it_restarts_dies_and_has_no_launcher_left(se
         assert set(page.locator("#events tr:has(.bad) td:nth-child(2)").all_inner_texts()) == {"2"}
 
         run.process.kill()  # its nodes die with it, and nobody writes that down
-        expect(alerts.filter(has_text="fell silent after round")).to_have_count(2)
+        expect(alerts.filter(has_text="fell silent after round").first).to_be_visible()
         expect(page.locator("#overview")).to_contain_text("silent0 of 3")
 
 

@@ -103,11 +103,52 @@ def test_a_sweep_gives_means_spreads_and_the_cost_of_a_target(show, page, tmp_pa
             "3.333 ± 1.2\n2× more",
         ],
     ]
+    sparse = list(csv.DictReader(save(page, "Until accuracy reaches 20% as CSV").splitlines()))[1]
+    assert float(sparse["Sent per node, times less than Dense"]) == pytest.approx(10)
+    assert float(sparse["Rounds, standard deviation"]) == pytest.approx(statistics.stdev([4, 4, 2]))
     page.get_by_label("Target", exact=True).fill("30")
     assert cells(page, "#target")[1] == ["Sparse", "1 of 3 seeds", "–", "–", "–"]
 
     page.get_by_label("One run in detail").select_option(label="Sparse, seed 1")
     assert cells(page, "#nodes") == [["0", "complete", "4", "24%", "200 B", "4 s"]]
+
+
+def write_losses(path, losses, seed=0, metric="loss", **summary):
+    folder = RunFolder.create(path)
+    folder.experiment.write_text(f"seed = {seed}\nsharing.method = '{path.name.split('-')[0]}'")
+    folder.write_summary({"status": "complete", **summary})
+    with closing(MetricsLog(folder.node(0).metrics)) as log:
+        for round, loss in enumerate(losses, 1):
+            log.write({"round": round, "time": round, "bytes_sent": round, metric: loss})
+    return path
+
+
+def test_runs_that_diverged_or_were_simulated_leave_the_others_comparable(show, page, tmp_path):
+    show(
+        write_losses(tmp_path / "wild", [1e20, 1e30]),
+        write_losses(tmp_path / "slow", [4000, 1000]),
+        write_losses(tmp_path / "fast", [1000, 500], real_seconds=1),
+    )
+    page.get_by_label("Target", exact=True).fill("1,000")
+    assert cells(page, "#target")[1:] == [
+        ["slow", "yes", "2 B", "2 s", "2"],
+        ["fast (simulated)", "yes", "1 B\n2× less", "1 s", "1\n2× fewer"],
+    ]
+    assert read(page, "#curves").startswith("wild: 1e30")
+    assert "4,000" in page.locator("#curves .canvas").first.text_content()
+
+
+def test_unfinished_seeds_mix_no_metrics_and_one_failure_is_told_once(show, page, tmp_path):
+    failed = [{"id": node, "status": "failed", "reason": "no data"} for node in (0, 1)]
+    show(
+        write_losses(tmp_path / "a-0", [2], status="interrupted"),
+        write_losses(tmp_path / "a-1", [9], seed=1, metric="train_loss", status="interrupted"),
+        write_losses(tmp_path / "b", [], status="failed", nodes=failed),
+    )
+    assert [row[5] for row in cells(page, "#overview")] == ["2", "–"]
+    expect(page.locator(".alert")).to_have_text(
+        "Each of nodes 0, 1 of b failed before its first round: no data"
+    )
 
 
 def test_a_phone_holds_the_page_and_a_tap_reads_a_chart(show, page, tmp_path, reference):

@@ -53,7 +53,7 @@ function build(make, width) {
   const picture = draw(figure.options, width);
   const [x, y] = ["x", "y"].map((axis) => picture.scale(axis).apply);
   const pictures = [picture, figure.ramp && drawRamp(picture, figure.ramp)].filter(Boolean);
-  return { ...figure, pictures, place: (spot) => [x(spot.x), y(spot.y)] };
+  return { ...figure, pictures, place: (spot) => [x(spot.x), Math.max(0, y(spot.y))] };
 }
 
 /** The cursor is the pointer's place or a row and a key, so it outlives an update of the spots. */

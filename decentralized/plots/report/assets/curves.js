@@ -1,5 +1,7 @@
 // One chart per metric, with a line and a band for each run, or for each group of seeds.
 
+const MOST_READ_TOGETHER = 5; // of more lines, the readout gives the nearest, so that it fits the screen
+
 const AXES = {
   rounds: { button: "Rounds", label: "Round", unit: "plain" },
   bytes: { button: "Bytes", label: "Bytes sent per node", unit: "bytes" },
@@ -39,21 +41,31 @@ function curvesSection(report) {
       report.groups.map((group) => named(group)),
     ),
     cards(report.metrics.filter((metric) => !metric.diagnostic)),
-    note(report.metrics.length ? curveCaption(report) : "No metrics yet."),
+    note(report.metrics.length ? curveCaption(report, report.metrics) : "No metrics yet."),
     diagnostics.length > 0 &&
       h(Fold, { title: `Diagnostics (${diagnostics.length})` }, () => cards(diagnostics)),
   );
 }
 
-function curveCaption(report) {
-  if (report.seeds) return "Line: mean over the seeds. Band: ± one standard deviation.";
+function curveCaption(report, metrics) {
+  const cut = metrics.some((metric) => metric.window) ? " A curve that diverges runs off the top." : "";
+  if (report.seeds) return `Line: mean over the seeds. Band: ± one standard deviation.${cut}`;
   const chosen = view.node ? ` Black: node ${view.node.name} of ${view.node.title}.` : "";
-  return `Line: mean over the nodes. Band: lowest to highest node.${chosen}`;
+  return `Line: mean over the nodes. Band: lowest to highest node.${chosen}${cut}`;
+}
+
+/** A saved picture has no readout to tell how many seeds a line is the mean of. */
+function withSeeds(points) {
+  const [{ group }] = points;
+  const [fewest, most] = extent(points, (point) => point.count);
+  return { ...group, label: `${group.label} (${fewest < most ? `${fewest} to ` : ""}${counted(most, "seed")})` };
 }
 
 function pointsOf(group, metric) {
   const { x: axes, nodes, ...columns } = group.curves[metric.at];
   const own = view.node?.run === group.runs[0].name ? nodes?.[view.node.id] : null;
+  const far = metric.window ? 100 * max(metric.window, Math.abs) : Infinity;
+  const drawable = (value) => value && Math.max(-far, Math.min(value, far)); // a browser draws no line to 1e30
   const points = columns.last.map((key, at) => {
     const pick = (table) =>
       Object.fromEntries(Object.entries(table).map(([name, column]) => [name, column[at]]));
@@ -63,8 +75,11 @@ function pointsOf(group, metric) {
       group,
       key,
       x: axes[view.axis][at],
-      y: columns.mean[at],
+      y: drawable(columns.mean[at]),
+      y1: drawable(columns.low[at]),
+      y2: drawable(columns.high[at]),
       own: own?.[at],
+      ownY: drawable(own?.[at]),
     };
   });
   return points.filter((point) => point.x != null && point.y != null);
@@ -78,8 +93,9 @@ function curveFigure(report, groups, metric, width) {
   const rows = all
     .map((points) => points.filter((point) => !log || point.x > 0))
     .filter((points) => points.length);
-  const { label, unit } = AXES[view.axis];
-  const [low, high] = extent(rows.flat().flatMap((point) => [point.low, point.high]));
+  const { unit, label: real } = AXES[view.axis];
+  const label = view.axis === "time" && report.simulated ? "Simulated seconds" : real;
+  const [low, high] = metric.window ?? extent(rows.flat().flatMap((point) => [point.low, point.high]));
   const margin = high > low ? 0 : Math.abs(high) / 10 || 1;
   const value = (number) => format(number, metric.unit);
   const ticks = {
@@ -87,18 +103,20 @@ function curveFigure(report, groups, metric, width) {
     time: { tickFormat: (x) => format(x) },
     bytes: { tickFormat: (x) => (!log || Number.isInteger(Math.log10(x)) ? format(x, unit) : "") },
   };
+  const clip = Boolean(metric.window);
   const options = {
     height: Math.min(300, Math.max(220, 0.56 * width)),
-    marginLeft: 54,
+    marginLeft: Math.max(54, 6.4 * max([low, high], (end) => value(end).length)),
     marginRight: 22,
     marginTop: 12,
     marginBottom: 38,
     x: {
       ...roundAxis(log ? undefined : [0, longest || 1]),
       ...ticks[view.axis],
+      inset: clip ? 3 : 0,
       type: log ? "log" : "linear",
       label: log ? `${label} (log scale)` : label,
-      grid: !log,
+      grid: true,
     },
     y: {
       domain: [low - margin, high + margin],
@@ -109,13 +127,13 @@ function curveFigure(report, groups, metric, width) {
       inset: 6,
       tickFormat: value,
     },
-    marks: [...rows.map(band), ...rows.map(line)],
+    marks: [...rows.map((points) => band(points, clip)), ...rows.map((points) => line(points, clip))],
   };
   const describe = (points) =>
     points.map((point) => [
       named(point.group),
       ": ",
-      h("b", null, value(point.y)),
+      h("b", null, value(point.mean)),
       point.count > 1 && report.seeds && plusOrMinus(point.spread, metric.unit),
       point.own != null && `, node ${view.node.name}: ${value(point.own)}`,
       h("br"),
@@ -150,23 +168,28 @@ function curveFigure(report, groups, metric, width) {
         ...Object.values(fields).map((field) => point[field]),
       ]),
   ];
-  return { options, rows, together: true, describe, csv, groups, caption: curveCaption(report) };
+  return {
+    ...{ options, rows, describe, csv },
+    together: rows.length <= MOST_READ_TOGETHER,
+    groups: report.seeds ? rows.map(withSeeds) : groups,
+    caption: curveCaption(report, [metric]),
+  };
 }
 
-function band(points) {
+function band(points, clip) {
   const { colour } = points[0].group;
-  const range = { x: "x", y1: "low", y2: "high" };
+  const range = { x: "x", y1: "y1", y2: "y2", clip };
   return points.length > 1
     ? Plot.areaY(points, { ...range, fill: colour, fillOpacity: 0.15 })
     : Plot.ruleX(points, { ...range, stroke: colour, strokeOpacity: 0.15, strokeWidth: 7 });
 }
 
-function line(points) {
+function line(points, clip) {
   const { group } = points[0];
   const own = points.filter((point) => point.own != null);
   return [
-    Plot.line(points, { x: "x", y: "y", strokeWidth: 1.8, ...pen(group) }),
-    points.length <= 30 ? Plot.dot(points, { x: "x", y: "y", r: 2.2, fill: group.colour }) : null,
-    own.length ? Plot.line(own, { x: "x", y: "own", stroke: "black", strokeWidth: 1.2 }) : null,
+    Plot.line(points, { x: "x", y: "y", clip, strokeWidth: 1.8, ...pen(group) }),
+    points.length <= 30 ? Plot.dot(points, { x: "x", y: "y", clip, r: 2.2, fill: group.colour }) : null,
+    own.length ? Plot.line(own, { x: "x", y: "ownY", clip, stroke: "black", strokeWidth: 1.2 }) : null,
   ];
 }

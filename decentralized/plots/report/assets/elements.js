@@ -8,7 +8,7 @@ const { csvFormatRows, deviation, extent, group, least, max, mean, median, min, 
 const view = {
   axis: "rounds",
   colourBy: "score",
-  baseline: 0,
+  baseline: null,
   run: null,
   target: null,
   goal: null,
@@ -29,6 +29,9 @@ function swatch({ colour, dashes }) {
 }
 
 const named = (group, text = group.label) => h("span", { class: "name" }, swatch(group), text);
+
+/** A dotted name, which wraps between its words. */
+const dotted = (name) => name.split(/(?<=[._])/).map((word) => [word, h("wbr")]);
 
 /** The title of a card about one run, which names the run unless it is the only one. */
 const titled = (report, run, title) => (report.runs.length > 1 ? `${title}: ${run.title}` : title);

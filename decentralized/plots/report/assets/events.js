@@ -106,9 +106,5 @@ function eventsFigure(run, events, columns, width) {
       ]),
     here.length > 8 && "…",
   ];
-  const csv = () => [
-    columns.map(({ head }) => head),
-    ...events.map((event) => columns.map(({ value }) => value(event))),
-  ];
-  return { options, rows, describe, csv };
+  return { options, rows, describe, csv: () => cellsOf(columns, events) };
 }

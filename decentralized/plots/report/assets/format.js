@@ -57,4 +57,8 @@ function tone(word) {
 }
 
 const isHealthy = (node) => ["running", "complete"].includes(node.state);
+const isCurrent = (node) => isHealthy(node) || node.state === "interrupted"; // it kept up with its run
+const listed = (texts, most = 12) =>
+  texts.slice(0, most).join(", ") + (texts.length > most ? ` and ${whole(texts.length - most)} more` : "");
+const timeHead = (report) => (report.simulated ? "Simulated time" : "Time");
 const shorten = (text, most) => (text.length <= most ? text : `…${text.slice(1 - most)}`);

@@ -30,7 +30,7 @@ function layersTable(title, { names, sizes, overall }) {
   const sent = sizes.map((size, layer) => size * overall[layer]);
   const total = sum(sent);
   const columns = [
-    { head: "Layer", value: (layer) => names[layer] },
+    { head: "Layer", value: (layer) => names[layer], show: (layer) => dotted(names[layer]) },
     { head: "Parameters", unit: "whole", value: (layer) => sizes[layer] },
     { head: "Sent per round", unit: "percent", value: (layer) => overall[layer] },
     { head: "Part of all sent", unit: "percent", value: (layer) => (total ? sent[layer] / total : null) },

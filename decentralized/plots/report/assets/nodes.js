@@ -3,8 +3,7 @@
 const TONES = { good: "#0b7a55", warn: "#b06a00", bad: "#c62828", calm: "#616e7c" };
 
 function nodesSection(report, runs) {
-  const titles = new Set(runs.map((run) => scoreOf(report, run).title));
-  const choices = { score: titles.size > 1 ? "Score" : [...titles][0], bytes: "Traffic" };
+  const choices = { score: scoreHead(runs.map((run) => scoreOf(report, [run]))), bytes: "Traffic" };
   if (runs.some((run) => run.nodes.some((node) => node.weight != null))) choices.weight = "Weight received";
   const pair = (run) => {
     const make = (width) => networkFigure(report, run, runs, width);
@@ -24,6 +23,7 @@ function nodesSection(report, runs) {
     runs.map(pair),
     note(
       "A ring marks a node in trouble, and white means that it has no current value. ",
+      choices.weight && "Weight is the mean mixing weight that others gave a node. ",
       !report.seeds && "Choose a node in the graph to see it in the curves. ",
       ...new Set(runs.map((run) => run.network.note)),
     ),
@@ -31,7 +31,7 @@ function nodesSection(report, runs) {
 }
 
 function nodeColumns(report, run) {
-  const score = scoreOf(report, run);
+  const score = scoreOf(report, [run]);
   const column = (head, key, unit) => ({ head, unit, value: (node) => node[key] });
   const some = (test) => run.nodes.some(test);
   return [
@@ -41,7 +41,7 @@ function nodeColumns(report, run) {
     column(score.title, "score", score.unit),
     column("Sent", "bytes", "bytes"),
     column("Time", "seconds", "seconds"),
-    some((node) => node.weight != null) && column("Weight received", "weight", "plain"),
+    some((node) => node.weight != null) && column("Weight", "weight", "plain"),
     some((node) => node.restarts?.length) && {
       head: "Restarts",
       unit: "whole",
@@ -64,8 +64,7 @@ function spacing(spots) {
 function networkFigure(report, run, shown, width) {
   const { places, edges } = run.network;
   const known = new Map(run.nodes.map((node) => [node.id, node]));
-  const current = (node) =>
-    node && (isHealthy(node) || node.state === "interrupted") ? node[view.colourBy] : null;
+  const current = (node) => (node && isCurrent(node) ? node[view.colourBy] : null);
   const spots = Object.entries(places).map(([id, [x, y]]) => {
     const [key, node] = [Number(id), known.get(Number(id))];
     return { key, x, y, node, name: nameOf(run, key), value: current(node) };
@@ -80,7 +79,7 @@ function networkFigure(report, run, shown, width) {
     alike.flatMap((other) => other.nodes),
     current,
   );
-  const score = scoreOf(report, run);
+  const score = scoreOf(report, [run]);
   const [label, unit] = {
     score: [score.title, score.unit],
     bytes: ["Bytes sent", "bytes"],
@@ -90,7 +89,7 @@ function networkFigure(report, run, shown, width) {
   const isChosen = (spot) => view.node?.run === run.name && view.node.id === spot.key;
   const at = { x: "x", y: "y", r };
   const isDark = ({ value }) => value != null && (margin > 0 || value < low + 0.6 * (high - low));
-  const troubled = spots.filter(({ node }) => node && !isHealthy(node));
+  const troubled = spots.filter(({ node }) => node && !isCurrent(node));
   const inside = spots.every(({ name }) => 3.4 * name.length < r - 1);
   const options = {
     height,
@@ -171,7 +170,6 @@ function networkFigure(report, run, shown, width) {
 const nameOf = (run, id) => run.names[id] ?? String(id);
 
 function describeNode(run, { name, node }, score, neighbours) {
-  const listed = (texts) => `${texts.slice(0, 12).join(", ")}${texts.length > 12 ? ", …" : ""}`;
   const given = Object.entries(node?.weights ?? {}).map(
     ([id, weight]) => `${format(weight)} to node ${nameOf(run, id)}`,
   );

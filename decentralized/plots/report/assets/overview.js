@@ -3,8 +3,15 @@
 const ALERTS_IN_SIGHT = 4;
 const NO_SCORE = { title: "Score", unit: "plain" };
 
-/** The metric that says how `run` went. */
-const scoreOf = (report, run) => report.metrics.find(({ name }) => name === run.scoreMetric) ?? NO_SCORE;
+/** The most telling metric that says how any of `runs` went. */
+const scoreOf = (report, runs) =>
+  report.metrics.find(({ name }) => runs.some((run) => run.scoreMetric === name)) ?? NO_SCORE;
+
+/** The title that `scores` have in common. Runs that have none yet do not count. */
+function scoreHead(scores) {
+  const [title, other] = new Set(scores.filter((score) => score !== NO_SCORE).map(({ title }) => title));
+  return title && !other ? title : NO_SCORE.title;
+}
 
 /** What has happened to a node, in the order in which it did. A restart is a failure that it came back from. */
 function troublesOf(node) {
@@ -36,24 +43,24 @@ function describeTrouble({ state, round, date, reason, seconds, logged, elsewher
   }
 }
 
-/** One line for each node in trouble, the gravest first. */
+/** One line for each trouble, the gravest first. Nodes of a run that have the same one share a line. */
 function alertsOf(report) {
-  const alerts = report.runs.flatMap((run) =>
-    run.nodes.flatMap((node) => {
-      const trouble = troublesOf(node).at(-1);
+  const alerts = report.runs.flatMap((run) => {
+    const latest = (node) => troublesOf(node).at(-1);
+    const troubled = run.nodes.filter((node) => latest(node) && latest(node).state !== "interrupted");
+    const kind = ({ state, round, reason }) => JSON.stringify([state, round, reason]);
+    return [...group(troubled, (node) => kind(latest(node))).values()].map((nodes) => {
+      const names = listed(nodes.map(({ name }) => name));
       const where = report.runs.length > 1 ? ` of ${run.title}` : "";
-      return trouble && trouble.state !== "interrupted"
-        ? [
-            {
-              key: `${run.name} ${node.id}`,
-              who: `Node ${node.name}${where}`,
-              trouble,
-              tone: tone(trouble.state),
-            },
-          ]
-        : [];
-    }),
-  );
+      const trouble = latest(nodes[0]);
+      return {
+        key: `${run.name} ${nodes[0].id}`,
+        who: `${nodes.length > 1 ? "Each of nodes" : "Node"} ${names}${where}`,
+        trouble,
+        tone: tone(trouble.state),
+      };
+    });
+  });
   return alerts.sort((a, b) => (b.tone === "bad") - (a.tone === "bad"));
 }
 
@@ -69,16 +76,17 @@ function alertsSection(alerts) {
   );
 }
 
-/** A seed that has stopped short, or is not there yet, would drag a mean down. */
-function comparable(runs) {
+/** A seed that has stopped short, or is not there yet, would drag a mean down, or bring another metric into it. */
+function comparable(report, runs) {
   const finished = runs.filter((run) => ["complete", "degraded"].includes(run.state));
-  return finished.length ? finished : runs;
+  const candidates = finished.length ? finished : runs;
+  const score = scoreOf(report, candidates);
+  return { score, counted: candidates.filter((run) => scoreOf(report, [run]) === score) };
 }
 
 function overviewSection(report) {
-  const groups = report.groups.map((group) => ({ ...group, counted: comparable(group.runs) }));
-  const score = (group) => scoreOf(report, group.counted[0]);
-  const titles = new Set(groups.map((group) => score(group).title));
+  const groups = report.groups.map((group) => ({ ...group, ...comparable(report, group.runs) }));
+  const head = scoreHead(groups.map(({ score }) => score));
   const values = (group, key) => group.counted.map((run) => run[key]);
   const part = (some, all) => (some < all ? `${whole(some)} of ${whole(all)}` : whole(all));
   const states = ({ runs }) =>
@@ -87,11 +95,8 @@ function overviewSection(report) {
       toned(state),
     ]);
   const nodes = (group) => {
-    const run = least(group.counted, (run) => run.nodes.filter(isHealthy).length);
-    return part(
-      run.nodes.filter((node) => isHealthy(node) || node.state === "interrupted").length,
-      run.nodes.length,
-    );
+    const run = least(group.counted, (run) => run.nodes.filter(isCurrent).length);
+    return part(run.nodes.filter(isCurrent).length, run.nodes.length);
   };
   const columns = [
     { head: "Run", show: (group) => named(group) },
@@ -104,22 +109,26 @@ function overviewSection(report) {
     { head: "Nodes", unit: "whole", show: nodes },
     { head: "Rounds", unit: "whole", value: (group) => mean(values(group, "rounds")) },
     {
-      head: titles.size > 1 ? "Score" : [...titles][0],
+      head,
       unit: "plain",
       show: (group) => [
-        h("b", null, meanAndSpread(values(group, "score"), score(group).unit)),
-        titles.size > 1 && ` ${score(group).title}`,
+        h("b", null, meanAndSpread(values(group, "score"), group.score.unit)),
+        ![head, NO_SCORE.title].includes(group.score.title) && ` ${group.score.title}`,
       ],
     },
     { head: "Sent per node", unit: "bytes", show: (group) => meanAndSpread(values(group, "bytes"), "bytes") },
-    { head: "Time", unit: "seconds", show: (group) => meanAndSpread(values(group, "seconds"), "seconds") },
+    {
+      head: timeHead(report),
+      unit: "seconds",
+      show: (group) => meanAndSpread(values(group, "seconds"), "seconds"),
+    },
   ];
   return h(
     "section",
     { id: "overview", class: "stacks" },
     h("div", { class: "card" }, table("Overview", columns.filter(Boolean), groups)),
     note(
-      "The latest values, as means over the nodes that are running or complete. Time counts from the first round.",
+      "The latest values, as means over the nodes that are not in trouble. Time counts from the first round.",
       report.seeds && " ± is the standard deviation over the seeds that have finished.",
     ),
   );

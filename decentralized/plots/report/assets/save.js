@@ -2,6 +2,7 @@
 
 const SVG = "http://www.w3.org/2000/svg";
 const SAVED_WIDTH = 480;
+const FONT = "system-ui, sans-serif";
 
 /** `make` gives the file's text. */
 function saveButton(title, ending, make) {
@@ -9,10 +10,8 @@ function saveButton(title, ending, make) {
     const link = document.createElement("a");
     const type = { svg: "image/svg+xml", csv: "text/csv" }[ending];
     link.href = URL.createObjectURL(new Blob([make()], { type }));
-    link.download = `${title
-      .toLowerCase()
-      .replace(/[^\p{L}\p{N}]+/gu, "-")
-      .slice(0, 100)}.${ending}`;
+    const words = title.toLowerCase().match(/[\p{L}\p{N}]+/gu) ?? ["chart"];
+    link.download = `${words.join("-").slice(0, 100)}.${ending}`;
     link.click();
     setTimeout(URL.revokeObjectURL, 60_000, link.href);
   };
@@ -25,6 +24,17 @@ function asCsv(rows) {
   const harmless = (cell) =>
     typeof cell === "string" && /^(\s*[=+\-@]|[\t\r])/.test(cell) ? `'${cell}` : cell;
   return `${csvFormatRows(rows.map((row) => row.map(harmless)))}\n`;
+}
+
+/** Lines that fit `width` in the saved picture's font. A word is cut only if it fills a line. */
+function wrap(text, width, weight = "normal") {
+  const ruler = document.createElement("canvas").getContext("2d");
+  ruler.font = `${weight} 12px ${FONT}`;
+  const fits = (line) => ruler.measureText(line.trimEnd()).width <= width;
+  const lines = [""];
+  for (const piece of text.split(/(?<=\s)/).flatMap((word) => (fits(word) ? word : [...word])))
+    lines.push(fits(lines.at(-1) + piece) ? lines.pop() + piece : piece);
+  return lines;
 }
 
 /** The chart with its title and its key, so that the file can stand alone. */
@@ -40,7 +50,7 @@ function asSvg(title, { options, groups = [], ramp, caption }) {
     element.textContent = text;
   };
   const write = (text, x, attributes = {}) => {
-    for (const line of text.match(/\S.{0,67}(?=\s|$)|\S{68}/gsu) ?? [])
+    for (const line of wrap(text, SAVED_WIDTH - x - 16, attributes["font-weight"]))
       add("text", { x, y: (y += 16), ...attributes }, line);
   };
   write(title, 8, { "font-weight": "bold" });
@@ -57,7 +67,8 @@ function asSvg(title, { options, groups = [], ramp, caption }) {
   }
   if (caption) write(caption, 8, { "font-size": 11, fill: "#555" });
   const frame = { width: SAVED_WIDTH, height: y + 10, viewBox: `0 0 ${SAVED_WIDTH} ${y + 10}` };
-  const font = { "font-family": "system-ui, sans-serif", "font-size": 12, style: "background: white" };
+  const font = { "font-family": FONT, "font-size": 12, style: "background: white" };
   for (const [name, value] of Object.entries({ ...frame, ...font })) root.setAttribute(name, value);
-  return new XMLSerializer().serializeToString(root).replace(/[\0-\x08\v\f\x0e-\x1f]/g, " "); // XML has none of these
+  const notInXml = /[\0-\x08\v\f\x0e-\x1f\ufffe\uffff]/g;
+  return new XMLSerializer().serializeToString(root).replace(notInXml, " ");
 }

@@ -7,7 +7,7 @@ function settingsSection(report) {
   const keys = [...new Set(tables.flatMap((settings) => [...settings.keys()]))];
   const differs = (key) => tables.some((settings) => settings.get(key) !== tables[0].get(key));
   const [different, common] = [keys.filter(differs), keys.filter((key) => !differs(key))];
-  const name = { head: "Setting", value: (key) => key };
+  const name = { head: "Setting", show: dotted };
   const columns = groups.map((group, at) => ({
     head: named(group),
     value: (key) => tables[at].get(key) ?? "–",

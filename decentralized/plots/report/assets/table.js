@@ -1,4 +1,5 @@
 // Tables. A column has a `head`, and a `value` for each row. That is shown in its `unit`, unless it has a `show`.
+// In a saved file, the columns in its `more` follow it.
 
 function table(title, columns, rows) {
   const align = (column) => (column.unit ? "number" : null);
@@ -28,10 +29,15 @@ function table(title, columns, rows) {
   );
 }
 
+const cellsOf = (columns, rows) => [
+  columns.map(({ head }) => head),
+  ...rows.map((row) => columns.map(({ value }) => value(row))),
+];
+
 /** A table that can be saved. It shows the first `most` rows, and its file has all. */
 function tableCard(title, columns, rows, most = Infinity) {
-  const csv = () =>
-    asCsv([columns.map(({ head }) => head), ...rows.map((row) => columns.map(({ value }) => value(row)))]);
+  const saved = columns.flatMap((column) => [column, ...(column.more ?? [])]);
+  const csv = () => asCsv(cellsOf(saved, rows));
   return h(
     "div",
     { class: "card" },

@@ -2,24 +2,27 @@
 
 const COSTS = [
   { axis: "bytes", head: "Sent per node", unit: "bytes", less: "less", more: "more" },
-  { axis: "time", head: "Time", unit: "seconds", less: "faster", more: "slower" },
+  { axis: "time", unit: "seconds", less: "faster", more: "slower" },
   { axis: "rounds", head: "Rounds", unit: "plain", less: "fewer", more: "more" },
 ];
 
-/** A seed that is still running has not missed a target, so it counts only while none has ended. */
+const hasEnded = (run) => !["running", "interrupted", "silent"].includes(run.state);
+
+/** A seed that may yet go on has not missed a target, so it counts only while none has ended. */
 function judged({ runs }) {
-  const ended = runs.filter((run) => run.state !== "running");
+  const ended = runs.filter(hasEnded);
   return ended.length ? ended : runs;
 }
 
-/** The best score that all runs reach, leaving aside those that got less than halfway from the worst score. */
+/** The best score that all runs reach, leaving aside those that got less than halfway from the usual start. */
 function commonTarget(runs, metric) {
   const sign = metric.rising ? 1 : -1;
   const scores = runs.flatMap((run) =>
     run.bests[metric.at] ? [run.bests[metric.at].value.map((value) => sign * value)] : [],
   );
   const bests = scores.map((values) => values.at(-1));
-  const halfway = (min(scores, (values) => values[0]) + max(bests)) / 2;
+  const starts = scores.map(([first]) => first).filter((first) => !(sign * first > metric.window?.[1]));
+  const halfway = (median(starts) + max(bests)) / 2; // a loss that had diverged at once is no measure
   const common = min(bests.filter((best) => best >= halfway));
   const step = 10 ** (Math.floor(Math.log10(Math.abs(common) || 1)) - 2);
   return sign * Number((Math.floor(common / step + 1e-9) * step).toPrecision(3));
@@ -38,9 +41,12 @@ function arrivals(runs, metric, target) {
 const costOf = ({ runs, reached }, axis) =>
   reached.length === runs.length ? mean(reached, (arrival) => arrival[axis]) : null;
 
-function costColumns({ axis, head, unit, less, more }, baseline) {
+function costColumn(report, { axis, unit, less, more, head = timeHead(report) }, baseline) {
+  const compares = (row) => axis !== "time" || row.group.simulated === baseline.group.simulated;
   const factor = (row) =>
-    costOf(row, axis) && costOf(baseline, axis) ? costOf(baseline, axis) / costOf(row, axis) : null;
+    compares(row) && costOf(row, axis) && costOf(baseline, axis)
+      ? costOf(baseline, axis) / costOf(row, axis)
+      : null;
   const inWords = (row) => {
     if (row === baseline || !factor(row)) return null;
     const times = Number(Math.max(factor(row), 1 / factor(row)).toPrecision(3));
@@ -53,8 +59,16 @@ function costColumns({ axis, head, unit, less, more }, baseline) {
     unit,
     value: (row) => costOf(row, axis),
     show: (row) => [meanAndSpread(values(row), unit), inWords(row)],
+    more: [
+      report.seeds && { head: `${head}, standard deviation`, value: (row) => deviation(values(row)) },
+      { head: `${head}, times ${less} than ${baseline.group.label}`, value: factor },
+    ].filter(Boolean),
   };
 }
+
+/** A comma parts thousands, as in the page's own numbers, or else is a decimal point. */
+const asNumber = (text) =>
+  Number(text.replaceAll(",", /^-?[1-9]\d{0,2}(,\d{3})+(\.\d*)?$/.test(text) ? "" : "."));
 
 function targetSection(report) {
   const goals = report.metrics.filter((metric) => metric.rising != null);
@@ -64,20 +78,22 @@ function targetSection(report) {
   const usual = String(
     Number(((commonTarget(report.groups.flatMap(judged), metric) || 0) * scale).toPrecision(3)),
   );
-  const typed = Number(view.target?.replace("%", "").trim().replace(",", ".") || usual);
+  const typed = asNumber(view.target?.replace("%", "").trim() || usual);
   const target = Number((typed / scale).toPrecision(12));
   const rows = report.groups.map((group) => ({
     group,
     runs: judged(group),
     reached: arrivals(judged(group), metric, target),
   }));
-  const baseline = rows[view.baseline] ?? rows[0];
-  const reached = ({ runs, reached }) =>
-    report.seeds ? `${reached.length} of ${counted(runs.length, "seed")}` : reached.length ? "yes" : "no";
+  const baseline = rows[view.baseline] ?? rows.find((row) => costOf(row, "rounds") != null) ?? rows[0];
+  const reached = ({ runs, reached }) => {
+    if (report.seeds) return `${reached.length} of ${counted(runs.length, "seed")}`;
+    return reached.length ? "yes" : runs.every(hasEnded) ? "no" : "not yet";
+  };
   const columns = [
     { head: "Run", value: ({ group }) => group.label, show: ({ group }) => named(group) },
     { head: "Reached", value: reached },
-    ...COSTS.map((cost) => costColumns(cost, baseline)),
+    ...COSTS.map((cost) => costColumn(report, cost, baseline)),
   ];
   const input = h("input", {
     "aria-label": "Target",
