@@ -131,11 +131,11 @@ def parse_seeds(text: str) -> list[int]:
     """From `0,1,2` or `0-4`."""
     seeds: list[int] = []
     for piece in text.split(","):
-        if not (match := re.fullmatch(r"\s*(\d{1,18})(?:-(\d{1,4}))?\s*", piece)):
+        if not (match := re.fullmatch(r"\s*(\d{1,18})(?:-(\d{1,18}))?\s*", piece)):
             raise InputError(f"--seeds {text}: should look like 0,1,2 or 0-4")
-        seeds += range(int(match[1]), int(match[2] or match[1]) + 1)
-    if not seeds:
-        raise InputError(f"--seeds {text}: names no seed")
+        if not (named := range(int(match[1]), int(match[2] or match[1]) + 1)):
+            raise InputError(f"--seeds {text}: {piece.strip()} names no seed")
+        seeds += named[: MAX_RUNS + 1]
     return seeds
 
 
@@ -145,13 +145,10 @@ def _summary(folder: RunFolder) -> dict[str, Any]:
     return {}
 
 
-def show(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
-
-
 def _name(point: Mapping[str, Any]) -> str:
     """Readable where it can be, and distinct always."""
-    exact = ",".join(f"{key}={show(value)}" for key, value in point.items())
+    texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in point.items()}
+    exact = ",".join(f"{key}={text}" for key, text in texts.items())
     safe = re.sub(r"[^\w=,.+-]+", "_", exact)
     return (
         safe

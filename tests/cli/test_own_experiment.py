@@ -58,6 +58,8 @@ def test_a_grid_as_it_is_typed():
         "model.hidden": [[8], [8, 4]],
         "train.lr": [0, 1],
     }
-    assert parse_seeds("7,0-2") == [7, 0, 1, 2]
+    assert parse_seeds("7,0-2,12345-12346") == [7, 0, 1, 2, 12345, 12346]
+    with pytest.raises(InputError, match="5-3 names no seed"):
+        parse_seeds("1,5-3")
     with pytest.raises(InputError, match="should look like"):
         parse_axes(["train.lr"])
