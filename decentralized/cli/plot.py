@@ -37,7 +37,8 @@ def curves(
     ] = None,
     log_y: Annotated[bool, typer.Option("--log-y", help="Draw the metrics on a log scale.")] = False,
     y_range: Annotated[
-        tuple[float, float] | None, typer.Option(metavar="LOW HIGH", help="Show only these values.")
+        tuple[float, float] | None,
+        typer.Option(metavar="LOW HIGH", help="Show only these values of the first metric."),
     ] = None,
 ) -> None:
     """Accuracy and loss, with the spread over seeds, or else over nodes.

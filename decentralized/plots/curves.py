@@ -1,5 +1,6 @@
 """Metrics against rounds, bytes or time, with a curve for each group of runs that differ only by seed."""
 
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter, PercentFormatter
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from decentralized.errors import InputError, suggest
 from decentralized.plots import labels
@@ -20,6 +21,7 @@ from decentralized.records.run import Run
 POINTS = 400
 COLUMNS = 3
 NARROWEST_PANEL = 2.1  # inches, on paper
+LETTERS_PER_INCH = 18  # on paper
 X_TITLES = {"rounds": "Round", "bytes": "Bytes sent per node", "time": "Seconds of training"}
 # With these, curves are told apart in grey too. No two of the first 40 have the same of both.
 DASHES = ("solid", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2)), (0, (8, 2)))
@@ -56,26 +58,32 @@ def plot_curves(
     panels = [[_line(group, metric, x, by_seed) for group in groups] for metric in metrics]
     seeds = [set().union(*(line.seeds for line in lines if line)) for lines in zip(*panels, strict=True)]
     caption = _caption(set().union(*seeds), any(line.averaged for lines in panels for line in lines if line))
+    ranges = [y_range if _kind(metric) == _kind(metrics[0]) else None for metric in metrics]
     windows = [
         None
-        if y_range or log_y
+        if asked or log_y
         else window(metric, [(line.mean, line.low, line.high) for line in lines if line])
-        for metric, lines in zip(metrics, panels, strict=True)
+        for metric, lines, asked in zip(metrics, panels, ranges, strict=True)
     ]
     caption += " A curve that diverges runs off the top." * any(windows)
 
+    simulated = all(run.simulated for run in runs)
     columns = min(len(metrics), abreast)
     rows = -(-len(metrics) // columns)
     size = (
         (inches, rows * min(0.5 * inches / columns + 0.7, 3)) if inches else (4.1 * columns + 1.5, 3.5 * rows)
     )
     with figure(path, *size, paper=bool(inches)) as drawing:
-        for place, (metric, lines, shown) in enumerate(zip(metrics, panels, windows, strict=True), 1):
-            axes = drawing.add_subplot(rows, columns, place)
-            _draw_lines(axes, lines, shown)
-            _fit_x(axes, x, [line.x[-1] for line in lines if line], all(run.simulated for run in runs))
-            _fit_y(axes, labels.unit(metric, runs), log_y, y_range or shown)
-            axes.set(**{"ylabel" if inches else "title": labels.shorten(labels.title(metric), 36)})
+        for place, (metric, lines) in enumerate(zip(metrics, panels, strict=True)):
+            axes = drawing.add_subplot(rows, columns, place + 1)
+            _draw_lines(axes, lines, windows[place])
+            _fit_x(axes, x, [line.x[-1] for line in lines if line], simulated, size[0] / columns)
+            _fit_y(axes, labels.unit(metric, runs), log_y, ranges[place] or windows[place])
+            title = labels.shorten(labels.title(metric), 60) + " (log scale)" * log_y
+            if inches:  # beside the panel, whose height is that of its row less the x axis
+                axes.set_ylabel(textwrap.fill(title, int(LETTERS_PER_INCH * (size[1] / rows - 0.45))))
+            else:
+                axes.set_title(textwrap.fill(title, 36))
         handles = [Line2D([], [], **_pen(position)) for position in range(len(groups))]
         add_legend(drawing, handles, _entries(groups, seeds))
         if not inches:
@@ -97,6 +105,11 @@ def _choose(runs: Sequence[Run], wanted: Sequence[str], most: int) -> list[str]:
         if metric not in logged:
             raise InputError(f"{runs[0].path}: has no metric {metric!r}. {suggest(metric, logged)}")
     return list(wanted) or (labels.scores(logged) or logged[:COLUMNS])[:most]
+
+
+def _kind(metric: str) -> str:
+    """A range suits only metrics of one kind, such as `loss` and `train_loss`."""
+    return metric.rpartition("_")[2]
 
 
 def _check_axes(runs: Sequence[Run], x: str, log_y: bool, y_range: tuple[float, float] | None) -> None:
@@ -159,15 +172,19 @@ def _draw_lines(axes: Axes, lines: list[_Line | None], shown: tuple[float, float
     axes.grid()
 
 
-def _fit_x(axes: Axes, x: str, ends: list[float], simulated: bool) -> None:
-    axes.set_xlabel("Simulated seconds" if x == "time" and simulated else X_TITLES[x])
+def _fit_x(axes: Axes, x: str, ends: list[float], simulated: bool, inches: float) -> None:
+    """`inches` is the width of the panel, with its y axis."""
+    title = "Simulated seconds" if x == "time" and simulated else X_TITLES[x]
+    steps = min(max(int(2 * inches - 1), 2), 5)
     if x == "bytes" and ends and 0 < 20 * min(ends) < max(ends):  # else the thrifty run is a vertical line
-        axes.set(xscale="log", xlabel=f"{X_TITLES[x]} (log scale)")
-        axes.xaxis.set_minor_formatter(NullFormatter())
+        title += " (log scale)"
+        axes.set_xscale("log")
+        axes.xaxis.set(major_locator=LogLocator(numticks=steps), minor_formatter=NullFormatter())
     else:
         end = max(ends, default=0) or 1
         axes.set_xlim(-0.02 * end, 1.04 * end)  # a run that sends nothing stands clear of the axis
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=x != "time", steps=[1, 2, 5, 10]))
+        axes.xaxis.set_major_locator(MaxNLocator(steps, integer=x != "time", steps=[1, 2, 5, 10]))
+    axes.set_xlabel(textwrap.fill(title, int(LETTERS_PER_INCH * (inches - 0.45))))
     if x == "bytes":
         axes.xaxis.set_major_formatter(EngFormatter("B"))
 
@@ -180,7 +197,11 @@ def _fit_y(axes: Axes, unit: labels.Unit, log_y: bool, y_range: tuple[float, flo
     if y_range:
         scale = 100 if unit == "percent" and y_range[1] > 2 else 1  # as the axis shows it, or as it is logged
         axes.set_ylim(y_range[0] / scale, y_range[1] / scale)
-    formats = {"percent": PercentFormatter(1), "bytes": EngFormatter("B")}
+    formats: dict[str, Any] = {
+        "percent": lambda value, _: f"{round(100 * value, 9):g}%",
+        "bytes": EngFormatter("B"),
+        "seconds": EngFormatter("s"),
+    }
     if log_y:  # its usual labels are written as maths, which is switched off
         low, high = axes.get_ylim()
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))

@@ -5,7 +5,7 @@ from typing import Literal
 
 from decentralized.records.run import Run
 
-Unit = Literal["percent", "bytes", "plain"]
+Unit = Literal["percent", "bytes", "seconds", "plain"]
 
 # Okabe and Ito's colours, which stay distinct to colour-blind eyes, and then some of Tol's.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#332288", "#999933", "#882255")
@@ -70,7 +70,7 @@ def unit(metric: str, runs: Iterable[Run]) -> Unit:
             node.columns[metric] for run in runs for node in run.nodes.values() if metric in node.columns
         )
         return "plain" if any((column > 1).any() for column in columns) else "percent"
-    return "bytes" if metric.startswith("bytes_") else "plain"
+    return "bytes" if metric.startswith("bytes_") else "seconds" if metric.startswith("seconds_") else "plain"
 
 
 def in_order(metrics: Iterable[str]) -> list[str]:

@@ -90,8 +90,11 @@ class Sweep:
         except InputError as error:
             raise InputError(f"variant {point[VARIANT]!r:.60}: {error}" if variant else str(error)) from None
         if folder.nodes.is_dir():
-            require_same(folder, tables, graph)
-            self._require_same_conditions(folder, tables)
+            try:
+                require_same(folder, tables, graph)
+                self._require_same_conditions(folder, tables)
+            except InputError as error:
+                raise InputError(f"{str(error).rstrip('.')}. To run it anew, delete that folder.") from None
         return Trial(point, experiment, folder)
 
     def _options(self, folder: RunFolder) -> Options:

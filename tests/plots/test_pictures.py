@@ -68,6 +68,16 @@ def test_seeds_give_one_curve_with_their_standard_deviation(tmp_path, drawn):
     assert b"/MediaBox [ 0 0 234 " in saved and b"/FontFile2" in saved and b"/Type3" not in saved
 
 
+def test_a_range_empties_no_other_panel_and_a_long_title_stays_beside_its_own(tmp_path, drawn):
+    values = {"accuracy": {1: 0.9}, "loss": {1: 0.5}, "seconds_receive": {1: 0.002}}
+    run = Run("run", Path(), "complete", {0: NodeHistory.from_values(values)})
+    plot_curves([run], tmp_path / "figure.png", metrics=list(values), width="page", y_range=(80, 100))
+    accuracy, loss, seconds = drawn[0].axes
+    assert accuracy.get_ylim() == (0.8, 1) and loss.get_ylim()[0] < 0.5 < loss.get_ylim()[1]
+    assert seconds.get_ylabel() == "Time per round: waiting\nand receiving"
+    assert "2 ms" in [label.get_text() for label in seconds.get_yticklabels()]
+
+
 def test_a_loss_that_diverges_leaves_the_other_curves_their_room(tmp_path, drawn):
     runs = [seeded("full", 0, [3, 2]), seeded("topk", 0, [1, 1e30])]
     assert "diverges" in plot_curves(runs, tmp_path / "figure.svg")

@@ -36,7 +36,7 @@ def content(groups: Sequence[SeedGroup]) -> dict[str, Any]:
                 "at": at,
                 "name": name,
                 "title": labels.title(name),
-                "unit": "seconds" if name.startswith("seconds_") else labels.unit(name, runs),
+                "unit": labels.unit(name, runs),
                 "diagnostic": name in labels.DIAGNOSTICS,
                 "rising": rising.get(name),
                 "window": window(name, [_band(own[at]) for own in curves if own[at]]),

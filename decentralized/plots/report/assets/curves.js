@@ -58,7 +58,10 @@ function curveCaption(report, metrics) {
 function withSeeds(points) {
   const [{ group }] = points;
   const [fewest, most] = extent(points, (point) => point.count);
-  return { ...group, label: `${group.label} (${fewest < most ? `${fewest} to ` : ""}${counted(most, "seed")})` };
+  return {
+    ...group,
+    label: `${group.label} (${fewest < most ? `${fewest} to ` : ""}${counted(most, "seed")})`,
+  };
 }
 
 function pointsOf(group, metric) {

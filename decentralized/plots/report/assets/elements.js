@@ -16,7 +16,7 @@ const view = {
 };
 
 const note = (...text) => h("p", { class: "note" }, ...text);
-const toned = (word) => h("span", { class: `state ${tone(word)}` }, word);
+const toned = (word, text = word) => h("span", { class: `state ${tone(word)}` }, text);
 
 /** How a group's line is drawn. Dashes tell groups apart once the colours have run out. */
 const pen = ({ colour, dashes }) => ({ stroke: colour, strokeDasharray: [null, "6 3", "2 3"][dashes % 3] });

@@ -90,9 +90,9 @@ function overviewSection(report) {
   const values = (group, key) => group.counted.map((run) => run[key]);
   const part = (some, all) => (some < all ? `${whole(some)} of ${whole(all)}` : whole(all));
   const states = ({ runs }) =>
-    [...group(runs, (run) => run.state)].map(([state, those]) => [
-      those.length < runs.length && ` ${those.length} `,
-      toned(state),
+    [...group(runs, (run) => run.state)].map(([state, those], at) => [
+      at > 0 && " ",
+      toned(state, those.length < runs.length ? `${those.length} ${state}` : state),
     ]);
   const nodes = (group) => {
     const run = least(group.counted, (run) => run.nodes.filter(isCurrent).length);
