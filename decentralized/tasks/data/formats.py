@@ -7,6 +7,7 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from decentralized.errors import InputError, suggest
 from decentralized.packed import OPENERS, read_unpacked
@@ -14,6 +15,9 @@ from decentralized.tasks.data.delimited import read_delimited, split_lines
 from decentralized.tasks.data.grid import TEXT, Grid
 from decentralized.tasks.data.samples import require_room
 from decentralized.textfile import MIB, line_error
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 MAX_BYTES = 512 * MIB
 
@@ -74,6 +78,8 @@ def _read_excel(path: Path, sheet: str | None) -> Grid:
         if not chosen:
             raise InputError(f"data.sheet: {path} has no sheet {sheet!r}. {suggest(sheet or '', names):.300}")
         frames = {name: book.parse(name, header=None, dtype=object, na_filter=False) for name in chosen}
+        for name in chosen if book.engine == "openpyxl" else ():
+            _fill_merged(frames[name], book.book[name])
     first, *others = sorted(frames, key=lambda name: -frames[name].size)
     if others := [name for name in others if frames[name].size]:
         logging.getLogger(__name__).warning(
@@ -81,6 +87,17 @@ def _read_excel(path: Path, sheet: str | None) -> Grid:
             f"and not {', '.join(map(repr, others)):.200}. To choose one, set data.sheet."
         )
     return Grid.of(frames[first], named=False, absent="#ERROR!")  # pandas does not tell which error
+
+
+def _fill_merged(frame: "DataFrame", sheet: Any) -> None:
+    """A cell that spans rows holds for each. openpyxl lists them only if it may load every empty cell."""
+    from openpyxl.utils import range_boundaries
+
+    with sheet._get_source() as xml:
+        spans = re.findall(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"', xml.read())
+    for left, top, _, bottom in (range_boundaries(span.decode()) for span in spans):
+        if top <= frame.shape[0] and left <= frame.shape[1]:
+            frame.iloc[top:bottom, left - 1] = frame.iat[top - 1, left - 1]
 
 
 def _read_parquet(path: Path) -> Grid:

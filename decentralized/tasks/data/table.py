@@ -112,6 +112,8 @@ class _Table:
             raise InputError(
                 f"{self._path}: the label may be {first!r} or {second!r}. Name it in data.label."
             )
+        if self.sheet.header and not self._encoding and (name := self._names[likely[0]]) not in LABEL_NAMES:
+            logger.warning(f"the label is the table's last column, {name!r:.60}, unless you set data.label")
         return likely[0]
 
     def inputs(self, label: int | None) -> list[int]:

@@ -78,6 +78,16 @@ def test_a_workbook_may_have_titles_notes_and_other_sheets(tmp_path, caplog):
         read(workbook(path, rows=[["a", "label"], [1, "x"], ["#DIV/0!", "y"]]))
 
 
+def test_a_cell_that_is_merged_over_rows_holds_for_each(tmp_path):
+    frame = pd.DataFrame(
+        {"label": list("xxxyy"), "ward": list("nnsss"), "bed": range(5), "age": [7, 3, 9, 1, 4]}
+    )
+    frame.set_index(["label", "ward", "bed"]).to_excel(tmp_path / "t.xlsx", startrow=2, startcol=1)
+    samples = read(tmp_path / "t.xlsx", ignore=["bed"])
+    assert samples.y.tolist() == list("xxxyy")
+    assert samples.x.tolist() == [[0, 7], [0, 3], [1, 9], [1, 1], [1, 4]]
+
+
 def test_an_error_in_an_older_or_open_workbook_is_no_missing_value(tmp_path):
     rows = [["a", "label"], [1, "x"], [777, "y"]]
     book = xlwt.Workbook()

@@ -296,3 +296,13 @@ def test_an_error_in_any_language_is_no_class_and_no_category(read, error):
     for row in (f"2,red,{error}", f"2,{error},x"):
         with pytest.raises(InputError, match=r"line 4: .*a spreadsheet's error"):
             read(f"a,colour,label\n1,red,x\n5,blue,y\n{row}\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "is_guess"),
+    [("kind", {}, True), ("kind", {"label": "kind"}, False), ("Class", {}, False)],
+)
+def test_a_label_that_is_only_guessed_is_named(tmp_path, caplog, name, given, is_guess):
+    (path := tmp_path / "t.csv").write_text(CLEAN.replace("kind", name))
+    assert read_table(path, DataSettings(path=str(path), **given)).y.tolist() == Y
+    assert ("last column, 'kind'" in caplog.text) == is_guess
