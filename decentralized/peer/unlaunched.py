@@ -162,17 +162,18 @@ def write_summary(
     *,
     ended: bool = False,
     run_id: str | None = None,
+    real_seconds: float | None = None,
 ) -> None:
     """Of the nodes whose folders this machine sees. The last to end writes the one that stays.
 
-    If all have `ended`, one with no result was killed.
+    If all have `ended`, one with no result was killed. Only a simulation has `real_seconds`.
     """
     name = f"{run.path.name}/{seed}/{schedule.fingerprint}"
     known = {
         "run_id": run_id or hashlib.sha256(name.encode()).hexdigest()[:16],
         "seconds": seconds,
         "startup_seconds": max(row.started_after for row in progress.rows()) or None,
-    }
+    } | ({} if real_seconds is None else {"real_seconds": real_seconds})
     written = None
     while written != (results := [read_result(run.node(node)) for node in run.node_ids()]):
         found = {result["id"]: result for result in results if result}

@@ -92,7 +92,7 @@ def simulate(
         Simulation(nodes, schedule, settings, seed, live, partial(environment, nodes=nodes)),
         torch.get_num_threads(),
     )
-    heartbeat = Heartbeat(run.heartbeat) if run else None
+    heartbeat, began = Heartbeat(run.heartbeat) if run else None, time.time()
     try:
         if run:
             if not schedule.is_open:
@@ -108,8 +108,9 @@ def simulate(
         if heartbeat:
             heartbeat.stop()
         if run:
+            virtual, real = network.scheduler.now, time.time() - began
             unlaunched.write_summary(
-                run, schedule, seed, network.scheduler.now, progress, joined_with, ended=True
+                run, schedule, seed, virtual, progress, joined_with, ended=True, real_seconds=real
             )
     if errors:
         raise errors[0]

@@ -63,6 +63,7 @@ def test_an_exception_arrives_with_its_traceback_and_is_recorded(tmp_path):
     assert "in node 2" in caught.value.__notes__[0]
     summary = read_run(tmp_path / "run").summary
     assert summary["status"] == "failed" and summary["nodes"][2]["reason"] == "LookupError: no such batch"
+    assert read_run(tmp_path / "run").simulated
 
 
 def test_it_repeats_itself_from_any_thread_and_inside_an_event_loop():
