@@ -177,8 +177,8 @@ def join(
     return cast(Peer, joining(own_place()).start(loop, validate, callbacks).peer)
 
 
-def _read_private(model: nn.Module, private: Any) -> tuple[list[str], list[Tensor]]:
-    """The patterns, with the names of the tensors that are the model's; and all tensors."""
+def _read_private(model: nn.Module, private: Any) -> tuple[list[str], list[Tensor | nn.Module]]:
+    """The patterns, with the names of the tensors that are the model's; and all tensors and modules."""
     given = [private] if isinstance(private, str | Tensor | nn.Module) else private
     if not (
         isinstance(given, Sequence) and all(isinstance(each, str | Tensor | nn.Module) for each in given)
@@ -196,7 +196,8 @@ def _read_private(model: nn.Module, private: Any) -> tuple[list[str], list[Tenso
         if any(module is each for each in given) and name and module.state_dict()
     ]
     names = [name for name in names if not any(name.startswith(f"{module}.") for module in modules)]
-    return [*(each for each in given if isinstance(each, str)), *modules, *names], tensors
+    patterns = [each for each in given if isinstance(each, str)]
+    return [*patterns, *modules, *names], [*tensors, *(each for each in given if isinstance(each, nn.Module))]
 
 
 def _check_arguments(

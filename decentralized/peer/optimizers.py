@@ -3,7 +3,7 @@
 import inspect
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from itertools import compress
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from decentralized.errors import InputError
+from decentralized.peer.strangers import Strangers
 
 Before = Callable[[Optimizer, tuple[Any, ...], dict[str, Any]], Any]  # as torch's hook
 After = Callable[[Optimizer, bool], None]  # and whether that was the last part of a step of the loop
@@ -41,17 +42,21 @@ class StandIn(torch.optim.Optimizer):
 
 
 class Optimizers:
-    """They have the state and the parameter groups of one. `private` are tensors that are not the model's.
+    """They have the state and the parameter groups of one. What is `private` need not be the model's.
 
     With several, as in a GAN, a step of the loop is over when each has stepped, or one has twice.
     """
 
-    def __init__(self, model: nn.Module, given: Sequence[Optimizer], private: Iterable[Tensor] = ()) -> None:
+    def __init__(
+        self, model: nn.Module, given: Sequence[Optimizer], private: Sequence[Tensor | nn.Module] = ()
+    ) -> None:
         self.all = list(given)
         self._is_as_given = True
         self.is_open = True  # to optimizers that are made later
-        self._model, self._known = model, set(private)  # and all that the model has ever had
-        self._strangers: WeakSet[Optimizer] = WeakSet()
+        self._model, self._aside = model, [each for each in private if isinstance(each, nn.Module)]
+        self._known = {t for t in private if isinstance(t, Tensor)}  # and all that the model has ever had
+        self._strangers: Strangers | None = None
+        self._ignored: WeakSet[Optimizer] = WeakSet()
         self._handles: dict[Optimizer, list[Any]] = {}
         self._hooks: list[Callable[..., Any]] = []
         self._left_out: list[tuple[list[Any], dict[str, Any]]] = []  # of the last load: kinds and states
@@ -126,18 +131,21 @@ class Optimizers:
     def require_known(self, optimizer: Optimizer) -> None:
         """Raises InputError if it trains what no other node would hear of."""
         self._known.update(self._model.parameters())
+        aside = {tensor for module in self._aside for tensor in module.parameters()}
         for at, group in enumerate(optimizer.param_groups):
             for index, tensor in enumerate(group["params"]):
-                if tensor.requires_grad and tensor not in self._known:
+                if tensor.requires_grad and tensor not in self._known and tensor not in aside:
                     raise InputError(
                         f"{type(optimizer).__name__} trains a tensor of shape {list(tensor.shape)} that is "
                         f"not in the model: param_groups[{at}]['params'][{index}]. To share it, join with a "
                         "module that holds all, such as nn.ModuleList([model, other]). To keep it at home, "
-                        "put the tensor or its module into join(..., private=[...])."
+                        "put the tensor or its module into join(..., private=[...]), or add it to a module "
+                        "that is there."
                     )
 
-    def follow(self, before: Before, after: After) -> None:
+    def follow(self, before: Before, after: After, *, minds_strangers: bool = True) -> None:
         """A step within another's, as of a subclass that calls `super().step()`, is part of that."""
+        self._strangers = Strangers() if minds_strangers else None
 
         def enter(optimizer: Optimizer, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
             self._depth = self._depth + 1 if self._depth and _is_within_a_step() else 1  # one may have raised
@@ -172,13 +180,13 @@ class Optimizers:
 
     def consider(self, optimizer: Optimizer) -> None:
         """It is about to step. A fresh one takes the place of those whose parameters it has."""
-        if optimizer in self._handles or optimizer in self._strangers or not self.is_open:
+        if optimizer in self._handles or optimizer in self._ignored or not self.is_open:
             return
         if self._depth and _is_within_a_step():
             return
         own = set(parameters_of(optimizer))
         if isinstance(optimizer, StandIn) or own.isdisjoint(self._model.parameters()):
-            return self._strangers.add(optimizer)
+            return self._check_stranger(optimizer)
         old = [other for other in self.all if own.issuperset(parameters_of(other))]
         alike = [other for other in old if type(other) is type(optimizer)]
         self.all.insert(self.all.index(alike[0]) if alike else len(self.all), optimizer)
@@ -193,7 +201,17 @@ class Optimizers:
             optimizer.param_groups = groups
         self._hook(optimizer)
 
+    def _check_stranger(self, optimizer: Optimizer) -> None:
+        is_followed = any(optimizer in each._handles for each in _following.all)  # by another model's peer
+        if not self._strangers or is_followed or isinstance(optimizer, StandIn):
+            self._ignored.add(optimizer)
+        elif self._strangers.lasts(optimizer, parameters_of(optimizer)):
+            self.require_known(optimizer)
+            self._ignored.add(optimizer)
+
     def _completes(self, optimizer: Optimizer) -> bool:
+        if self._strangers:
+            self._strangers.turn += 1
         is_repeat = optimizer in self._stepped
         self._stepped.add(optimizer)
         if completes := is_repeat or self._stepped >= self._expected:

@@ -160,7 +160,7 @@ class Peer(Resumable):
             self.close(failure)
             raise
         self._closed, recorder, privacy = True, self._recorder, self._settings.privacy
-        if isinstance(error, KeyboardInterrupt) and not self._is_midway:
+        if isinstance(error, KeyboardInterrupt | InputError) and not self._is_midway:
             self._checkpoint_at_once()
         self._steps.stop()
         apart = reach.apart(self._connection) if error is None and not self._links.leaving else {}

@@ -119,7 +119,7 @@ class Resumable:
             self._checkpoint(checkpoints)
 
     def _checkpoint_at_once(self) -> None:
-        """After Ctrl-C in the middle of the loop. The ranks of a team could not be sure to meet for it."""
+        """After Ctrl-C or a refusal within the loop. The ranks of a team could not be sure to meet for it."""
         checkpoints = self._checkpoints
         if (
             checkpoints

@@ -50,7 +50,8 @@ class Steps:
 
     def follow(self, optimizers: Optimizers, then: Callable[[], object] | None) -> None:
         """`then` is called after the last step of each round."""
-        optimizers.follow(*self._around(optimizers, then))
+        minds = self._loop.shows_steps and not self._exchange.alone
+        optimizers.follow(*self._around(optimizers, then), minds_strangers=minds)
 
     def survey(self, *, only_trained: bool = False) -> None:
         """Take up the layers that are new or unfrozen. With `only_trained`, one must have a gradient."""

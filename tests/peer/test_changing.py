@@ -299,6 +299,27 @@ def test_what_an_optimizer_trains_is_shared_or_private():
             train(model, 1, optimizer)
 
 
+@pytest.mark.parametrize("takes_over", [False, True])
+def test_an_optimizer_of_another_model_is_refused_unless_it_is_brief_or_private(takes_over, tmp_path):
+    def script(is_private):
+        model, aside = body_and_head(), nn.ModuleList()
+        with decentralized.join(model, optimizer := sgd(model), private=[aside]) as peer:
+            for _ in range(10):
+                train(inner := copy.deepcopy(model), 2, sgd(inner))
+                train(model, 1, optimizer)
+            own = sgd(other := copy.deepcopy(model))
+            aside.extend([other] * is_private)
+            for _ in range(101 if takes_over else 2):
+                train(other, 1, own)
+                train(model, 0 if takes_over else 1, optimizer)
+        return peer.round
+
+    assert simulate(lambda: script(True), 2) == [2, 2]
+    with pytest.raises(InputError, match=r"shape \[8, 4\] that is not in the model"):
+        simulate(lambda: script(False), 2, out=tmp_path / "run")
+    assert list(tmp_path.glob("run/nodes/*/checkpoints/round-000002.safetensors"))
+
+
 def test_numpy_integers_are_whole_numbers():
     def script():
         connection, model, two = decentralized.connect(), body_and_head(), np.int64(2)
