@@ -1,16 +1,18 @@
 """Which of a model's tensors are shared, and how."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
-from decentralized.algorithms.flat import Flat, under_adapters
+from decentralized.algorithms.flat import Flat, real, under_adapters
 from decentralized.algorithms.ties import is_plain, ties
 from decentralized.errors import InputError, suggest
+
+_MASKED = -1e15  # a buffer with a value below this is a mask
 
 
 class Layer(NamedTuple):
@@ -67,6 +69,7 @@ class FlatModel:
         self._trainable = [p for p in self._model.parameters() if p.requires_grad]
         parameters, buffers, are_tied = self._survey()
         trainable = {name: p for name, p in parameters.items() if p.requires_grad}
+        _require_no_masks(trainable)
         self.weights = Flat(trainable.items(), alias=not are_tied)
         if not len(self.weights):
             raise InputError("the model has no trainable parameters" + " but private ones" * bool(private))
@@ -77,7 +80,9 @@ class FlatModel:
         used = {id(p) for name, p in under.items() if ".original_module." not in name}
         self.base = {name: p for name, p in parameters.items() if id(p) in used}
         self._first = trainable | {name: p for name, p in parameters.items() if name not in under}
+        self._first_layers = {name: Layer.of(name, tensor) for name, tensor in self._first.items()}
         self._n_trainable = len(trainable)
+        self._masks: set[str] = set()  # averaged buffers that have become masks, and are loose while they are
         names = sorted(buffers) if by_name else list(buffers)
         self._first_buffers = {name: Layer.of(name, buffers[name]) for name in names}
         self._first_averaged = [
@@ -119,12 +124,14 @@ class FlatModel:
         parameters = list(self._first.items())
         buffers = {name: self._buffer_for(layer) for name, layer in self._first_buffers.items()}
         first = {name: buffers[name] for name in self._first_averaged}
-        return dict(parameters[: self._n_trainable]) | first | dict(parameters) | buffers
+        tensors = dict(parameters[: self._n_trainable]) | first | dict(parameters) | buffers
+        layers = self._first_layers | self._first_buffers
+        return {name: t.detach().to(getattr(torch, layers[name].dtype)) for name, t in tensors.items()}
 
     @property
     def nbytes(self) -> int:
         """Of `as_joined`."""
-        return sum(tensor.nbytes for tensor in self.as_joined().values())
+        return sum(layer.nbytes for layer in (self._first_layers | self._first_buffers).values())
 
     def seal(self) -> None:
         """From now on the frozen parameters are copies."""
@@ -135,10 +142,38 @@ class FlatModel:
         pieces = dict(zip(map(id, self.weights.tensors), self.weights.split(vector), strict=True))
         return torch.cat([pieces.get(id(p), p.detach()).to(vector).reshape(-1) for p in self._trainable])
 
+    def release_resized(self, start: Callable[[], Tensor]) -> bool:
+        """Whether parameters have changed their shape in place. They become `news`.
+
+        In `weights` a copy stands in for each, with its values in the vector that `start` returns.
+        """
+        weights, held = self.weights, list(zip(self.layers, self.weights.tensors, strict=True))
+        blanks = {id(t): t.new_zeros(layer.shape) for layer, t in held if t.shape != layer.shape}
+        if blanks:
+            weights.tensors = [blanks.get(id(t), t) for t in weights.tensors]
+            for (_, tensor), values in zip(held, weights.split(start()), strict=True):
+                if id(tensor) in blanks:
+                    real(blanks[id(tensor)]).copy_(values)
+                    self._known.pop(id(tensor), None)
+            self._first = {name: blanks.get(id(t), t) for name, t in self._first.items()}
+        return bool(blanks)
+
+    def release_others(self) -> None:
+        """Copies stand in for frozen parameters that were resized, and for buffers that have become masks."""
+        for name, tensor in self._first.items():
+            if tensor.shape != (shape := self._first_layers[name].shape):
+                self._first[name] = _cropped(tensor, shape)
+                self._known.pop(id(tensor), None)
+        flat, before = self._buffers, self._masks
+        self._masks = {layer.name for layer in self.buffer_layers if _is_mask(self._buffer(layer.name))}
+        for at, layer in enumerate(self.buffer_layers):
+            if layer.name in self._masks and (layer.name not in before or _is_mask(flat.tensors[at])):
+                flat.tensors[at] = flat.split(flat.vector)[at].clamp(min=_MASKED / 2)
+
     def news(self) -> dict[Layer, Tensor]:
-        """The parameters that belong in `weights` and are not there: new ones, and unfrozen ones."""
+        """The parameters that belong in `weights` and are not there: new, unfrozen and untied ones."""
         known, frozen = self._known, self._frozen_ids
-        if self._outline == _outline(self._model) and all(
+        if self._outline == self._draw_outline() and all(
             id(p) in known and not (p.requires_grad and id(p) in frozen) for p in self._model.parameters()
         ):
             return {}
@@ -148,6 +183,7 @@ class FlatModel:
             for name, p in sorted(parameters.items())
             if id(p) not in shared and (p.requires_grad or id(p) not in known)
         }
+        _require_no_masks({layer.name: p for layer, p in found.items()})
         if not found:
             self._remember(parameters, buffers)
         self._note_gained(buffers)
@@ -170,8 +206,9 @@ class FlatModel:
         held |= own | {layer: layer.blank(self.weights.tensors[0].device) for layer in missing}
         self.layers = list(layers)
         self.weights.hold([(layer.name, held[layer]) for layer in layers], alias=not are_tied)
-        first = {name: Layer.of(name, tensor) for name, tensor in self._first.items()}
-        self._first |= {name: own[layer] for name, layer in first.items() if layer in own and layer in layers}
+        self._first |= {
+            each.name: own[each] for each in self._first_layers.values() & own.keys() & set(layers)
+        }
         self._remember(parameters, buffers)
         held = dict(zip(self.buffer_layers, self.buffers.tensors, strict=True))
         named = [(layer.name, self._buffer_for(layer, held.get(layer))) for layer in buffer_layers]
@@ -180,6 +217,7 @@ class FlatModel:
         self._buffers.hold(named, alias=False)
         self._buffers.read()
         self._note_gained(buffers)
+        self.release_others()
 
     def _survey(self) -> tuple[dict[str, Tensor], dict[str, Tensor], bool]:
         """The parameters and the buffers that may travel, and whether any tensors share memory."""
@@ -189,7 +227,7 @@ class FlatModel:
         parameters = {name: p for name, p in model.named_parameters() if not nn.parameter.is_lazy(p)}
         buffers = {name: b for name, b in model.named_buffers() if not nn.parameter.is_lazy(b)}
         views, are_tied = ties(t for name, t in (parameters | buffers).items() if name not in self._apart)
-        home = self._home.keys() | views
+        home, self._are_tied = self._home.keys() | views, are_tied
         for name, parameter in parameters.items():
             if parameter.requires_grad and not is_plain(parameter) and id(parameter) not in home:
                 raise InputError(f"the parameter {name} is not dense. Make it so, or name it in `private`.")
@@ -206,7 +244,7 @@ class FlatModel:
     def _remember(self, parameters: Mapping[str, Tensor], buffers: Mapping[str, Tensor]) -> None:
         """It holds on to all parameters, so that no new one can take the id of an old one."""
         self._known = {id(p): p for p in self._model.parameters() if not nn.parameter.is_lazy(p)}
-        self._outline = _outline(self._model)
+        self._outline = self._draw_outline()
         self._frozen_ids = set(map(id, parameters.values())) - set(map(id, self.weights.tensors))
         places = {name: name.rpartition(".") for name in buffers}
         self._owners = {name: (self._model.get_submodule(at), key) for name, (at, _, key) in places.items()}
@@ -214,6 +252,11 @@ class FlatModel:
             if layer in self._awaited and (own := self._buffer_for(layer, blank)) is not blank:
                 own.copy_(blank)
                 self._awaited.remove(layer)
+
+    def _draw_outline(self) -> list[object]:
+        """It changes when a layer is replaced or gains a buffer, and when `to` parts tied tensors."""
+        layers = [(each, [b is None for b in each._buffers.values()]) for each in self._model.modules()]
+        return [*layers, *(p.data_ptr() for p in self._known.values() if self._are_tied and is_plain(p))]
 
     def _note_gained(self, buffers: Mapping[str, Tensor]) -> None:
         """One that has only changed its shape, as an observer's does, may do so again and stays loose."""
@@ -240,16 +283,38 @@ class FlatModel:
         return owner._buffers.get(key)
 
     def _buffer_for(self, layer: Layer, last: Tensor | None = None) -> Tensor:
-        """If the model's has gone or changed its shape, the `last` one or a blank stands in."""
-        for tensor in self._buffer(layer.name), last:
-            if tensor is not None and tensor.shape == layer.shape:
+        """If the model's has gone or changed its shape or kind, the `last` one or a blank stands in."""
+        is_float = getattr(torch, layer.dtype).is_floating_point
+        for tensor in None if layer.name in self._masks else self._buffer(layer.name), last:
+            if tensor is not None and tensor.shape == layer.shape and tensor.is_floating_point() == is_float:
                 return tensor
         return layer.blank()
 
 
-def _outline(model: nn.Module) -> list[tuple[nn.Module, list[bool]]]:
-    """It changes when a layer is replaced, or gains a buffer."""
-    return [(layer, [each is None for each in layer._buffers.values()]) for layer in model.modules()]
+def _cropped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """A copy that is cut or padded to that shape."""
+    copy = tensor.new_zeros(shape)
+    if copy.ndim == tensor.ndim:
+        common = tuple(slice(min(sizes)) for sizes in zip(shape, tensor.shape, strict=True))
+        copy[common] = tensor.detach()[common]
+    return copy
+
+
+def _lowest(tensor: Tensor) -> float:
+    is_fit = tensor.is_floating_point() and tensor.itemsize > 1 and tensor.numel() and is_plain(tensor)
+    return float(tensor.detach().min()) if is_fit else 0.0
+
+
+def _is_mask(buffer: Tensor | None) -> bool:
+    return buffer is not None and _lowest(buffer) < _MASKED
+
+
+def _require_no_masks(parameters: Mapping[str, Tensor]) -> None:
+    for name in (name for name, parameter in parameters.items() if _lowest(parameter) == -math.inf):
+        raise InputError(
+            f"the parameter {name} holds -inf, so its changes cannot be measured. Put a finite number there, "
+            "such as -1e4, or keep the mask in a buffer."
+        )
 
 
 def _named(model: nn.Module) -> list[tuple[str, Tensor]]:

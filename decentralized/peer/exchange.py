@@ -48,6 +48,7 @@ class Exchange(ABC):
         self.resting: list[slice] = []  # the layers that were frozen all through the round's steps
         self.watch = health.DivergenceWatch()
         self.runaways: set[int] = set()  # the nodes that have withheld an update, as far as this one knows
+        self._remade: dict[Layer, int] = {}  # the last round in which each was replaced
         # Of the round that has begun:
         self.indices: Tensor | None = NOTHING  # what was shared; None is everything
         self._metrics: dict[str, Any] = {}
@@ -88,12 +89,18 @@ class Exchange(ABC):
         self._replace(together)
 
     @exclusive
-    def take_up(self, news: Mapping[Layer, Tensor]) -> None:
-        """Share the parameters that the model has gained, or that have been unfrozen."""
-        are_set = any(map(self.model.is_replaced, news))
+    def take_up(self, news: Mapping[Layer, Tensor]) -> bool:
+        """Share the parameters that the model has gained, or that have been unfrozen.
+
+        Returns whether weights were set. A layer that is made anew in every round counts as trained.
+        """
+        round, replaced = self._machine.membership.next, list(filter(self.model.is_replaced, news))
+        are_set = any(self._remade.get(layer, -math.inf) < round - 1 for layer in replaced)
+        self._remade |= dict.fromkeys(replaced, round)
         self._extend({layer: tensor for layer, tensor in news.items() if layer not in self.model.layers})
         if are_set:
             self._replace(together=False)
+        return are_set
 
     def starting_tensors(self) -> list[Tensor]:
         """What a new node takes from its neighbour."""

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from decentralized.algorithms.flat import under_adapters
 from decentralized.algorithms.parts import Local
 from decentralized.algorithms.randomness import random_state, set_random_state
+from decentralized.algorithms.ties import is_plain
 from decentralized.errors import NodeError
 from decentralized.peer.optimizers import Optimizers
 from decentralized.records.weights import save_model
@@ -60,11 +61,21 @@ class Loop:
 
     def load_model(self, tensors: Mapping[str, Any]) -> None:
         """A layer that the loop has yet to add or replace gets its weights from the gossip, later."""
-        own = self.model.named_parameters(remove_duplicate=False)
-        later = {
-            name for name, parameter in own if name in tensors and tensors[name].shape != parameter.shape
-        }
-        self.model.load_state_dict({k: v for k, v in tensors.items() if k not in later}, strict=False)
+        later = set[str]()
+        for place, layer in self.model.named_modules(remove_duplicate=False):
+            parameters, buffers = (
+                {name: t for name, t in named(place, False, False) if _differs(tensors.get(name), t)}
+                for named in (layer.named_parameters, layer.named_buffers)
+            )
+            if parameters or hasattr(layer, "running_mean"):
+                later |= {*parameters, *buffers}
+                continue
+            for name, buffer in buffers.items():  # such as a memory that has grown
+                buffer.data = buffer.new_empty(tensors[name].shape)
+        state = self.model.state_dict()  # it has the layers' versions, without which some load amiss
+        state.clear()
+        state.update({name: value for name, value in tensors.items() if name not in later})
+        self.model.load_state_dict(state, strict=False)
 
     def load_trained(self, state: Mapping[str, Any]) -> None:
         self.load_model(state["model"])
@@ -89,6 +100,11 @@ class Loop:
             for name, each in self.stateful.items():
                 each.load_state_dict(state["task"][name])
         set_random_state(state["random"])
+
+
+def _differs(saved: Tensor | None, own: Tensor) -> bool:
+    """In shape. A lazy tensor takes any."""
+    return saved is not None and not nn.parameter.is_lazy(own) and is_plain(own) and saved.shape != own.shape
 
 
 def save_into(folder: Path, save: Callable[[Path], object]) -> None:

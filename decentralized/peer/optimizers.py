@@ -203,9 +203,10 @@ class Optimizers:
 
     def _check_stranger(self, optimizer: Optimizer) -> None:
         is_followed = any(optimizer in each._handles for each in _following.all)  # by another model's peer
+        first = next((tensor for tensor in parameters_of(optimizer) if tensor.requires_grad), None)
         if not self._strangers or is_followed or isinstance(optimizer, StandIn):
             self._ignored.add(optimizer)
-        elif self._strangers.lasts(optimizer, parameters_of(optimizer)):
+        elif first is not None and self._strangers.lasts(first):
             self.require_known(optimizer)
             self._ignored.add(optimizer)
 

@@ -244,10 +244,11 @@ class Peer(Resumable):
         self._is_midway = True
         if self._loop.optimizer:
             self._loop.optimizer.is_open = False
-        if not (self._concluded or self._deserted):
-            self._steps.survey(only_trained=True)
-        if self._hooks.sharing.common and not self._exchange.alone:
-            self._exchange.is_ending = True
+        self._exchange.is_ending = self._hooks.sharing.common and not self._exchange.alone
+        self._steps.release()
+        if not self._concluded:
+            self._steps.survey(at_the_end=True, is_idle=self._deserted)
+        if self._exchange.is_ending:
             self._steps.look(exactly=self._concluded or not self._steps.taken)
             if self._steps.moved and not (self._deserted or self._concluded):
                 self._begin(self.round + 1)
@@ -258,6 +259,7 @@ class Peer(Resumable):
 
     @contextmanager
     def _meeting(self) -> Iterator[None]:
+        self._steps.release()
         if not self._concluded:
             self._steps.look()
         self._is_midway = True

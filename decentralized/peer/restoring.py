@@ -21,7 +21,7 @@ class LaterLayers:
     def __init__(self, model: nn.Module) -> None:
         self.saved: dict[str, Tensor] = {}  # until the loop has made them again
         self._model, self._first = model, dict(model.named_modules(remove_duplicate=False))
-        self._parameters = set(model.parameters())
+        self._parameters = {p: p.shape for p in model.parameters()}
 
     def hand_over(self) -> None:
         for name, tensor in self._made().items() if self.saved else ():
@@ -31,8 +31,11 @@ class LaterLayers:
     def state_dict(self) -> dict[str, Tensor]:
         return {name: tensor.detach() for name, tensor in self._made().items()} | self.saved
 
+    def _is_first(self, parameter: nn.Parameter) -> bool:
+        return parameter in self._parameters and parameter.shape == self._parameters[parameter]
+
     def _made(self) -> dict[str, Tensor]:
-        made = {name: p for name, p in self._model.named_parameters() if p not in self._parameters}
+        made = {name: p for name, p in self._model.named_parameters() if not self._is_first(p)}
         for place, layer in self._model.named_modules():
             if layer is not self._first.get(place):
                 made |= dict(layer.named_buffers(place, recurse=False))

@@ -187,6 +187,7 @@ class Resumable:
         """A copy of all that the gossip needs to go on from here, fit for `torch.save`."""
         if not is_lending():
             self._keeps_its_own()
+        self._steps.release()
         return {
             "format": FORMAT,
             "identity": {**self._identity, "the node's id": self.id},
@@ -216,6 +217,7 @@ class Resumable:
     @exclusive
     def snapshot(self) -> dict[str, Any]:
         """A copy of the model, the optimizer and the algorithms' state, for `rewind`."""
+        self._steps.release()
         own = {"format": FORMAT, "round": self.round, **self._exchange.state_dict()}
         return copy.deepcopy(self._loop.trained()) | {"peer": own}
 
@@ -312,6 +314,7 @@ class Resumable:
     def _load(self, state: Mapping[str, Any]) -> None:
         self._require_same(state := upgraded(state))
         self.round, self._genesis = state["round"], state["genesis"]
+        self._steps.release()
         self._steps.load_state_dict(state)
         vars(self._links.traffic).update(state["traffic"])
         self._exchange.load_state_dict(state)

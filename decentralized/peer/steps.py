@@ -53,15 +53,23 @@ class Steps:
         minds = self._loop.shows_steps and not self._exchange.alone
         optimizers.follow(*self._around(optimizers, then), minds_strangers=minds)
 
-    def survey(self, *, only_trained: bool = False) -> None:
-        """Take up the layers that are new or unfrozen. With `only_trained`, one must have a gradient."""
-        exchange = self._exchange
+    def survey(self, *, at_the_end: bool = False, is_idle: bool = False) -> None:
+        """Take up the layers that are new or unfrozen. At the end, only those that trained or replace one."""
+        exchange, model = self._exchange, self._exchange.model
+        self.release()
         self.later.hand_over()
-        news = {} if exchange.alone else exchange.model.news()
-        gains = news or (exchange.model.gained and not exchange.hooks.why_layers_are_fixed())
-        if gains and not (only_trained and all(tensor.grad is None for tensor in news.values())):
-            exchange.take_up(news)
+        news, may_grow = {} if exchange.alone else model.news(), not exchange.hooks.why_layers_are_fixed()
+        if is_idle := is_idle or (at_the_end and all(tensor.grad is None for tensor in news.values())):
+            news = {layer: t for layer, t in news.items() if may_grow and model.is_replaced(layer)}
+        if news or (model.gained and may_grow and not is_idle):
+            if exchange.take_up(news) and exchange.is_ending:
+                self.moved = False
             self.begin_round()
+
+    def release(self) -> None:
+        """Before the model is read: let go of the tensors that no longer fit their places in the vectors."""
+        self._release_resized()
+        self._exchange.model.release_others()
 
     def begin_round(self) -> None:
         """The gossip has done with the weights."""
@@ -79,6 +87,7 @@ class Steps:
 
         Any other change sets them if it is large, unless it keeps coming or there is no optimizer to follow.
         """
+        self._release_resized()
         if not self._watches:
             return
         edit = self._edits and self._edits.take()
@@ -152,6 +161,10 @@ class Steps:
                 self._edits.stop()
                 self._edits = self._new_edits()
         return self._sketch
+
+    def _release_resized(self) -> None:
+        if self._exchange.model.release_resized(self._exchange.start):
+            self._trained = {}  # so that the next step takes them up
 
     def _new_edits(self) -> Edits | None:
         own = self._loop.optimizer.all if self._loop.optimizer else []

@@ -1,10 +1,7 @@
 """Optimizers that train nothing of the model, so that no other node hears of their steps."""
 
-from collections.abc import Iterable
-from weakref import WeakKeyDictionary
-
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.utils.weak import WeakTensorKeyDictionary
 
 _BRIEF = 100  # steps
 
@@ -14,10 +11,10 @@ class Strangers:
 
     def __init__(self) -> None:
         self.turn = 0  # the steps of the loop's own optimizers
-        self._seen: WeakKeyDictionary[Optimizer, tuple[int, int]] = WeakKeyDictionary()  # first turn, steps
+        self._seen = WeakTensorKeyDictionary()  # the first turn and the steps, whichever optimizer took them
 
-    def lasts(self, optimizer: Optimizer, tensors: Iterable[Tensor]) -> bool:
-        """It is about to step. Whether it has outlived a step of the loop, or has long trained layers."""
-        first, steps = self._seen.get(optimizer, (self.turn, 0))
-        self._seen[optimizer] = first, steps + 1
-        return first != self.turn or (steps >= _BRIEF and any(isinstance(t, nn.Parameter) for t in tensors))
+    def lasts(self, tensor: Tensor) -> bool:
+        """It is about to be trained. Whether that has outlived a step of the loop, or gone on for long."""
+        first, steps = self._seen.get(tensor, (self.turn, 0))
+        self._seen[tensor] = first, steps + 1
+        return first != self.turn or (steps >= _BRIEF and isinstance(tensor, nn.Parameter))

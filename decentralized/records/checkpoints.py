@@ -146,6 +146,10 @@ def _encode(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
             "compressed",
             _encode((value.to_sparse_coo(), str(value.layout).removeprefix("torch.")), tensors),
         ]
+    if isinstance(value, torch.Tensor) and value.is_quantized:
+        return ["quantized", _encode((value.int_repr(), *_grid(value)), tensors)]
+    if isinstance(value, torch.dtype):
+        return ["dtype", str(value).removeprefix("torch.")]
     if isinstance(value, torch.Tensor) and value.dtype == torch.complex128:
         return ["complex", _encode(torch.view_as_real(value.detach().resolve_conj()), tensors)]
     if isinstance(value, torch.Tensor | np.ndarray):
@@ -172,6 +176,13 @@ def _encode(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
     )
 
 
+def _grid(quantized: torch.Tensor) -> tuple[Any, ...]:
+    if quantized.qscheme() == torch.per_tensor_affine:
+        return quantized.q_scale(), quantized.q_zero_point()
+    scales, zeros = quantized.q_per_channel_scales(), quantized.q_per_channel_zero_points()
+    return scales, zeros, quantized.q_per_channel_axis()
+
+
 def _decode(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
     match value:
         case ["tensor", name]:
@@ -186,6 +197,13 @@ def _decode(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
         case ["compressed", parts]:
             sparse, layout = _decode(parts, tensors)
             return sparse.to_sparse(layout=getattr(torch, layout))
+        case ["quantized", parts]:
+            codes, *grid = _decode(parts, tensors)
+            if len(grid) == 2:
+                return torch._make_per_tensor_quantized_tensor(codes, *grid)
+            return torch._make_per_channel_quantized_tensor(codes, *grid)
+        case ["dtype", name]:
+            return getattr(torch, name)
         case ["complex", parts]:
             return torch.view_as_complex(_decode(parts, tensors))
         case ["dict", pairs]:

@@ -54,6 +54,12 @@ def replace_wider(model, optimizer):
     optimizer.add_param_group({"params": model[2].parameters()})
 
 
+def resize(model, optimizer):
+    """As `resize_token_embeddings` of transformers does."""
+    for tensor in model[2].parameters():
+        tensor.data, tensor.grad = torch.cat([tensor.data, tensor.data[:1] - 1]), None
+
+
 def add(model, optimizer):
     model.append(nn.Linear(2, 2))
     optimizer.add_param_group({"params": model[3].parameters()})
@@ -61,7 +67,7 @@ def add(model, optimizer):
 
 @pytest.mark.parametrize("when", [[10, 10, 10], [12, 12, 12], [7, 21, 40]], ids=str)
 @pytest.mark.parametrize("overlap", [False, True])
-@pytest.mark.parametrize("change", [unfreeze, replace_alike, replace_wider, add])
+@pytest.mark.parametrize("change", [unfreeze, replace_alike, replace_wider, resize, add])
 def test_layers_that_change_are_trained_together(change, overlap, when):
     def script():
         optimizer = sgd(model := body_and_head(frozen=True))
@@ -395,7 +401,7 @@ def test_a_snapshot_of_another_kind_of_optimizer_is_not_loaded_into_this_one():
 
 
 @pytest.mark.parametrize("nodes", [1, 2])
-@pytest.mark.parametrize("change", [replace_alike, replace_wider, add, "load"])
+@pytest.mark.parametrize("change", [replace_alike, replace_wider, resize, add, "load"])
 def test_a_loop_that_runs_again_from_its_top_keeps_what_was_trained(change, nodes, launched, tmp_path):
     line = "model.load_state_dict(first)" if change == "load" else f"{change.__name__}(model, optimizer)"
     script = f"""
@@ -412,6 +418,49 @@ def test_a_loop_that_runs_again_from_its_top_keeps_what_was_trained(change, node
         launched({"graph.nodes": nodes, "correction.method": "none"}, script.replace("RATE", rate), **options)
         models.append(load_file(tmp_path / "run/nodes/0/model.safetensors"))
     torch.testing.assert_close(*models, atol=1e-3, rtol=0)
+
+
+def test_a_layer_that_is_made_anew_after_each_step_trains_with_all_nodes():
+    def script():
+        optimizer = sgd(model := body_and_head())
+        model.codes = nn.Parameter(torch.zeros(2))
+        with decentralized.join(model, optimizer):
+            for _ in range(102):
+                train(model, 1, optimizer)
+                model.codes = nn.Parameter(model.codes.data.lerp(torch.eye(2)[rank()], 0.05))
+        return model
+
+    assert_one_good_model(models := simulate(script, 2))
+    assert models[0].codes.tolist() == pytest.approx([0.5, 0.5], abs=0.1)
+
+
+def test_a_layer_that_is_put_back_at_the_end_is_the_same_at_all_nodes():
+    def script():
+        with decentralized.join(model := body_and_head(), optimizer := sgd(model)):
+            train(model, 53, optimizer)
+            best = copy.deepcopy(model[2])
+            train(model, 9, optimizer)
+            best.zero_grad()
+            model[2], weight = best, best.weight.detach().clone()
+        return model, torch.equal(model[2].weight, weight)
+
+    models, kept = zip(*simulate(script, 2), strict=True)
+    assert_one_good_model(models)
+    assert sorted(kept) == [False, True]
+
+
+def test_a_cast_after_join_shares_what_it_unties_and_lets_a_node_restart(tmp_path):
+    def script():
+        model = nn.Sequential(nn.Linear(4, 2), nn.Linear(2, 4), nn.Linear(4, 2))
+        model[1].weight = nn.Parameter(model[0].weight.t())
+        with decentralized.join(model, optimizer := sgd(model)):
+            model.double().register_forward_pre_hook(lambda _, inputs: inputs[0].double())
+            train(model, 100, optimizer)
+        return model
+
+    crash = {"step_ms": 100, "crashes": [{"node": 1, "at": 2, "restart": 2.5}]}
+    assert_one_good_model(simulate(script, 2, out=tmp_path / "run", simulation=crash))
+    assert "refused" not in (tmp_path / "run/nodes/1/metrics.jsonl").read_text()
 
 
 def test_an_optimizer_that_is_made_after_join_gets_its_state_back(tmp_path):

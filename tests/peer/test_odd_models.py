@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import decentralized
-from decentralized import rank, simulate
+from decentralized import InputError, rank, simulate
 
 WIDTH = 4
 
@@ -65,6 +65,8 @@ PARTS = {
     "fake quantized": fake_quantized,
     "lowest": lambda: Holder(torch.full((3, 3), torch.finfo(torch.float32).min).triu(1)),
     "infinite": lambda: Holder(torch.full((3, 3), -torch.inf).triu(1)),
+    "masked later": lambda: Holder(torch.zeros(3, 3), lambda held: held.fill_(-torch.inf).triu_(1)),
+    "whole later": lambda: Holder(torch.zeros(2), lambda held: held.long() + 2**40 + rank()),
     "random": lambda: Holder(torch.rand(5, dtype=torch.float64)),
     "float8": lambda: Holder(torch.ones(2).to(torch.float8_e4m3fn)),
     "sparse": lambda: Holder(torch.eye(3).to_sparse()),
@@ -144,6 +146,29 @@ def test_a_buffer_that_never_changes_costs_no_bytes(sharing):
 
     small, large = (simulate(lambda size=size: script(size), 2) for size in (1, 100_000))
     assert large == pytest.approx(small, rel=0.05)
+
+
+def test_a_parameter_with_a_mask_in_it_is_named_at_once():
+    with pytest.raises(InputError, match=r"moves holds -inf"):
+        decentralized.join(nn.ParameterDict({"moves": torch.tensor([0, -torch.inf])}))
+
+
+def test_quantized_layers_and_buffers_that_change_come_back_from_a_checkpoint(tmp_path):
+    from torch.ao.quantization import per_channel_dynamic_qconfig, quantize_dynamic
+
+    def run(seed):
+        torch.manual_seed(seed)
+        body = quantize_dynamic(nn.Sequential(nn.Linear(WIDTH, WIDTH)), {"0": per_channel_dynamic_qconfig})
+        codes = Holder(torch.quantize_per_tensor(torch.randn(3), 0.1, 0, torch.qint8))
+        model = nn.Sequential(body, codes, PARTS["growing"](), PARTS["masked later"](), Cast(torch.float32))
+        with decentralized.join(model, rounds=2, checkpoint={"every": 1}, out=tmp_path / "run") as peer:
+            while not peer.done:
+                model(torch.ones(1, WIDTH))
+                peer.sync()
+                peer.checkpoint()
+        return body(torch.ones(1, WIDTH)), codes.held.int_repr(), model[2].held, model[3].held
+
+    torch.testing.assert_close(run(0), run(1), rtol=0, atol=0)
 
 
 def test_a_state_that_holds_tied_weights_apart_still_loads():
