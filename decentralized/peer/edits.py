@@ -35,19 +35,19 @@ class Edits:
         self._shared, self._own = set(map(id, shared)), own
         layers = [layer for layer in model.modules() if self._holds(layer.parameters(recurse=False))]
         self._handles = [layer.register_load_state_dict_post_hook(_note) for layer in layers]
-        self._edit: Literal["loaded", "trained"] | None = None
+        self.edit: Literal["loaded", "trained"] | None = None
         _watch_optimizers()
         _watchers.all.add(self)
 
     def note(self, actor: Optimizer | nn.Module) -> None:
         if isinstance(actor, nn.Module):
-            self._edit = "loaded" if self._holds(actor.parameters(recurse=False)) else self._edit
+            self.edit = "loaded" if self._holds(actor.parameters(recurse=False)) else self.edit
         elif actor not in self._own and any(self._holds(group["params"]) for group in actor.param_groups):
-            self._edit = self._edit or "trained"
+            self.edit = self.edit or "trained"
 
     def take(self) -> str | None:
         """Whether `load_state_dict`, or else another optimizer, has reached shared weights lately."""
-        edit, self._edit = self._edit, None
+        edit, self.edit = self.edit, None
         return edit
 
     def stop(self) -> None:

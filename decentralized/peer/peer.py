@@ -160,7 +160,10 @@ class Peer(Resumable):
             self.close(failure)
             raise
         self._closed, recorder, privacy = True, self._recorder, self._settings.privacy
-        if isinstance(error, KeyboardInterrupt | InputError) and not self._is_midway:
+        is_sound = self._concluded or isinstance(
+            error, KeyboardInterrupt | InputError
+        )  # or it may have blown up
+        if error and is_sound and not self._is_midway:
             self._checkpoint_at_once()
         self._steps.stop()
         apart = reach.apart(self._connection) if error is None and not self._links.leaving else {}
@@ -246,6 +249,8 @@ class Peer(Resumable):
             self._loop.optimizer.is_open = False
         self._exchange.is_ending = self._hooks.sharing.common and not self._exchange.alone
         self._steps.release()
+        if not (self.round or self._concluded or self._outcome):
+            self._steps.require_sync()
         if not self._concluded:
             self._steps.survey(at_the_end=True, is_idle=self._deserted)
         if self._exchange.is_ending:
@@ -256,6 +261,7 @@ class Peer(Resumable):
         self._exchange.conclude(closing)
         reach.require_others(self._connection)
         self._steps.begin_round()
+        self._is_midway = False
 
     @contextmanager
     def _meeting(self) -> Iterator[None]:
@@ -265,7 +271,7 @@ class Peer(Resumable):
         self._is_midway = True
         with self._exchange.meeting():
             yield
-        self._is_midway = self._concluded
+        self._is_midway = False
         if not self._concluded:
             self._steps.begin_round()
 

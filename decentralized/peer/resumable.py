@@ -119,17 +119,17 @@ class Resumable:
             self._checkpoint(checkpoints)
 
     def _checkpoint_at_once(self) -> None:
-        """After Ctrl-C or a refusal within the loop. The ranks of a team could not be sure to meet for it."""
+        """The script has broken off. The ranks of a team could not be sure to meet for it."""
         checkpoints = self._checkpoints
         if (
             checkpoints
             and checkpoints.automatic
             and not checkpoints.rest
             and self._loop.shows_steps
-            and self.round > checkpoints.latest
+            and self.round > (0 if self._concluded else checkpoints.latest)
         ):
             self._links.hurried, self._recorder.interruptible = True, False
-            self._write_checkpoint(checkpoints, stopped=True)
+            self._write_checkpoint(checkpoints, stopped=True, closed=self._concluded)
 
     def _checkpoint(self, checkpoints: CommonCheckpoints) -> None:
         stop_round = self._connection.config.progress.stop_round()

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from decentralized.algorithms.hooks import Hooks, Step
 from decentralized.algorithms.sketch import Sketcher
+from decentralized.errors import InputError
 from decentralized.peer.edits import Edits
 from decentralized.peer.exchange import Exchange
 from decentralized.peer.loop import Loop
@@ -106,6 +107,18 @@ class Steps:
         else:
             self._motion[1] += jump
             self.moved, self._gap = True, None
+
+    def require_sync(self) -> None:
+        """At an end that no round has preceded. Raises InputError if the loop has trained without them."""
+        loop, is_loaded = self._loop, self._edits and self._edits.edit == "loaded"
+        if self._exchange.alone or not loop.shows_steps or (loop.auto_sync and self.taken) or is_loaded:
+            return
+        has_gradients = any(tensor.grad is not None for tensor in self._weights.tensors)
+        if (self.taken or has_gradients or not loop.optimizer) and self._exchange.distance():
+            raise InputError(
+                "the model has changed since join, but no round was run, so each node has trained alone. "
+                "Give join the optimizer whose step() the loop calls, or call peer.sync() every few steps."
+            )
 
     def end_round(self) -> bool:
         """Returns whether the steps have moved the model. If so, all of the shift has been applied."""

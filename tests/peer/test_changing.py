@@ -326,6 +326,33 @@ def test_an_optimizer_of_another_model_is_refused_unless_it_is_brief_or_private(
     assert list(tmp_path.glob("run/nodes/*/checkpoints/round-000002.safetensors"))
 
 
+@pytest.mark.parametrize("slip", ["no optimizer", "no sync", "no step"])
+def test_a_loop_that_trains_and_runs_no_round_is_told_so(slip):
+    def script():
+        optimizer = sgd(model := body_and_head())
+        with decentralized.join(
+            model, None if slip == "no optimizer" else optimizer, auto_sync=slip != "no sync"
+        ):
+            train(model, 20, *[optimizer] * (slip != "no step"))
+            model[0].weight.data -= model[0].weight.grad
+
+    with pytest.raises(InputError, match="no round was run"):
+        simulate(script, 2)
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_a_script_that_breaks_off_after_its_training_keeps_the_model(error, tmp_path):
+    with (
+        pytest.raises(error),
+        decentralized.join(model := body_and_head(), optimizer := sgd(model), out=tmp_path / "run") as peer,
+    ):
+        train(model, 12, optimizer)
+        peer.finish()
+        raise error
+    with decentralized.join(again := body_and_head(), sgd(again), out=tmp_path / "run"):
+        torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
 def test_numpy_integers_are_whole_numbers():
     def script():
         connection, model, two = decentralized.connect(), body_and_head(), np.int64(2)
