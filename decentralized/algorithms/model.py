@@ -226,7 +226,9 @@ class FlatModel:
         self._home |= {id(t): t for name, t in _named(model) if _matches(name, self._private)}
         parameters = {name: p for name, p in model.named_parameters() if not nn.parameter.is_lazy(p)}
         buffers = {name: b for name, b in model.named_buffers() if not nn.parameter.is_lazy(b)}
-        views, are_tied = ties(t for name, t in (parameters | buffers).items() if name not in self._apart)
+        views, are_tied = ties((named := parameters | buffers).values())
+        if apart := {name for name in self._apart if id(named.get(name)) in views}:
+            views, are_tied = ties(t for name, t in named.items() if name not in apart)
         home, self._are_tied = self._home.keys() | views, are_tied
         for name, parameter in parameters.items():
             if parameter.requires_grad and not is_plain(parameter) and id(parameter) not in home:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from decentralized.algorithms.flat import under_adapters
@@ -47,7 +48,7 @@ class Loop:
     def trained(self) -> dict[str, Any]:
         """Without the frozen weights."""
         parameters = self.model.named_parameters(remove_duplicate=False)
-        frozen = {name for name, parameter in parameters if not parameter.requires_grad}
+        frozen = {name for name, parameter in parameters if _lies_beside(parameter)}
         return {
             "model": {name: value for name, value in self.model.state_dict().items() if name not in frozen},
             "optimizer": self.optimizer.state_dict() if self.optimizer else None,
@@ -57,7 +58,7 @@ class Loop:
         """A node may have taken another's. Only peft's base is left out, which the handshake checks."""
         base = under_adapters(self.model)
         named = self.model.named_parameters()
-        return {name: p.detach() for name, p in named if not p.requires_grad and name not in base}
+        return {name: p.detach() for name, p in named if _lies_beside(p) and name not in base}
 
     def load_model(self, tensors: Mapping[str, Any]) -> None:
         """A layer that the loop has yet to add or replace gets its weights from the gossip, later."""
@@ -72,6 +73,9 @@ class Loop:
                 continue
             for name, buffer in buffers.items():  # such as a memory that has grown
                 buffer.data = buffer.new_empty(tensors[name].shape)
+        for name, tensor in (*self.model.named_parameters(), *self.model.named_buffers()):
+            if name in tensors and _is_expanded(tensor):  # torch cannot copy into it
+                tensor.data = tensor.data.contiguous()
         state = self.model.state_dict()  # it has the layers' versions, without which some load amiss
         state.clear()
         state.update({name: value for name, value in tensors.items() if name not in later})
@@ -81,6 +85,9 @@ class Loop:
         self.load_model(state["model"])
         if self.optimizer:
             self.optimizer.load_state_dict(state["optimizer"])
+            for name, parameter in self.model.named_parameters():
+                if _differs(saved := state["model"].get(name), parameter):
+                    self.optimizer.forget_resized(parameter, saved.shape)
 
     def state_dict(self) -> dict[str, Any]:
         return self.trained() | self.surroundings()
@@ -102,9 +109,20 @@ class Loop:
         set_random_state(state["random"])
 
 
+def _lies_beside(parameter: Tensor) -> bool:
+    """Frozen weights are saved once for all checkpoints, unless they are sparse or the like."""
+    return not parameter.requires_grad and is_plain(parameter)
+
+
 def _differs(saved: Tensor | None, own: Tensor) -> bool:
     """In shape. A lazy tensor takes any."""
     return saved is not None and not nn.parameter.is_lazy(own) and is_plain(own) and saved.shape != own.shape
+
+
+def _is_expanded(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not (
+        nn.parameter.is_lazy(tensor) or tensor.is_nested or is_plain(tensor)
+    )
 
 
 def save_into(folder: Path, save: Callable[[Path], object]) -> None:

@@ -128,6 +128,14 @@ class Optimizers:
             if isinstance(optimizer, torch.optim.LBFGS):
                 optimizer.state.clear()
 
+    def forget_resized(self, parameter: Tensor, shape: Sequence[int]) -> None:
+        """A loaded state may be for a `shape` that the loop has yet to give the parameter."""
+        for optimizer in self.all:
+            if any(
+                getattr(each, "shape", None) == shape for each in optimizer.state.get(parameter, {}).values()
+            ):
+                del optimizer.state[parameter]
+
     def require_known(self, optimizer: Optimizer) -> None:
         """Raises InputError if it trains what no other node would hear of."""
         self._known.update(self._model.parameters())

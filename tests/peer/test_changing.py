@@ -58,6 +58,7 @@ def resize(model, optimizer):
     """As `resize_token_embeddings` of transformers does."""
     for tensor in model[2].parameters():
         tensor.data, tensor.grad = torch.cat([tensor.data, tensor.data[:1] - 1]), None
+        optimizer.state.pop(tensor, None)
 
 
 def add(model, optimizer):
@@ -434,9 +435,11 @@ def test_a_loop_that_runs_again_from_its_top_keeps_what_was_trained(change, node
     script = f"""
         from tests.peer.test_changing import *
         optimizer, first = sgd(model := body_and_head()), body_and_head().state_dict()
+        optimizer.param_groups[0]|= {{"momentum": 0.1, "lr": RATE}}
         with decentralized.join(model, optimizer):
+            train(model, {int(change is resize)}, optimizer)
             {line}
-            optimizer.param_groups[0]["lr"] = optimizer.param_groups[-1]["lr"] = RATE
+            optimizer.param_groups[-1]["lr"] = RATE
             train(model, 20, optimizer)
     """
     models = []

@@ -44,6 +44,12 @@ class Holder(nn.Module):
         return x
 
 
+def with_frozen(tensor):
+    layer = nn.Identity()
+    layer.fixed = nn.Parameter(tensor, requires_grad=False)
+    return layer
+
+
 def fake_quantized():
     from torch.ao.quantization import get_default_qat_qconfig, prepare_qat
 
@@ -58,6 +64,9 @@ PARTS = {
     "complex64": lambda: Cast(torch.complex64),
     "complex128": lambda: Cast(torch.complex128),
     "frozen": lambda: nn.Linear(WIDTH, WIDTH).requires_grad_(False),
+    "frozen sparse": lambda: with_frozen(torch.eye(3).to_sparse()),
+    "frozen expanded": lambda: with_frozen(torch.ones(1).expand(3)),
+    "frozen codes": lambda: with_frozen(torch.randint(9, (3,))),
     "transposed": lambda: Tied(torch.t),
     "sliced": lambda: Tied(lambda whole: whole[1:3]),
     "norm": lambda: nn.BatchNorm1d(WIDTH),
@@ -169,6 +178,26 @@ def test_quantized_layers_and_buffers_that_change_come_back_from_a_checkpoint(tm
         return body(torch.ones(1, WIDTH)), codes.held.int_repr(), model[2].held, model[3].held
 
     torch.testing.assert_close(run(0), run(1), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("sharing", ["broadcast", "delta"])
+def test_every_part_goes_on_from_a_checkpoint(sharing, tmp_path):
+    def run(rounds, out):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(WIDTH, WIDTH), *(make() for make in PARTS.values()))
+        optimizer, options = torch.optim.Adam(model.parameters(), 0.01), {"checkpoint": {"every": 1}}
+        with decentralized.join(
+            model, optimizer, local_steps=1, sharing=sharing, rounds=rounds, out=out, **options
+        ) as peer:
+            while not peer.done:
+                optimizer.zero_grad()
+                (model(torch.randn(8, WIDTH)) - 1).square().mean().backward()
+                optimizer.step()
+                peer.checkpoint()
+        return {name: t.float() if t.itemsize == 1 else t for name, t in model.state_dict().items()}
+
+    run(2, tmp_path / "broken")
+    torch.testing.assert_close(run(4, tmp_path / "broken"), run(4, tmp_path / "whole"), rtol=0, atol=0)
 
 
 def test_a_state_that_holds_tied_weights_apart_still_loads():
