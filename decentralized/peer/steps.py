@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from decentralized.algorithms.hooks import Hooks, Step
 from decentralized.algorithms.sketch import Sketcher
+from decentralized.errors import InputError
 from decentralized.peer.edits import Edits
 from decentralized.peer.exchange import Exchange
 from decentralized.peer.loop import Loop
@@ -50,17 +51,26 @@ class Steps:
 
     def follow(self, optimizers: Optimizers, then: Callable[[], object] | None) -> None:
         """`then` is called after the last step of each round."""
-        optimizers.follow(*self._around(optimizers, then))
+        minds = self._loop.shows_steps and not self._exchange.alone
+        optimizers.follow(*self._around(optimizers, then), minds_strangers=minds)
 
-    def survey(self, *, only_trained: bool = False) -> None:
-        """Take up the layers that are new or unfrozen. With `only_trained`, one must have a gradient."""
-        exchange = self._exchange
+    def survey(self, *, at_the_end: bool = False, is_idle: bool = False) -> None:
+        """Take up the layers that are new or unfrozen. At the end, only those that trained or replace one."""
+        exchange, model = self._exchange, self._exchange.model
+        self.release()
         self.later.hand_over()
-        news = {} if exchange.alone else exchange.model.news()
-        gains = news or (exchange.model.gained and not exchange.hooks.why_layers_are_fixed())
-        if gains and not (only_trained and all(tensor.grad is None for tensor in news.values())):
-            exchange.take_up(news)
+        news, may_grow = {} if exchange.alone else model.news(), not exchange.hooks.why_layers_are_fixed()
+        if is_idle := is_idle or (at_the_end and all(tensor.grad is None for tensor in news.values())):
+            news = {layer: t for layer, t in news.items() if may_grow and model.is_replaced(layer)}
+        if news or (model.gained and may_grow and not is_idle):
+            if exchange.take_up(news) and exchange.is_ending:
+                self.moved = False
             self.begin_round()
+
+    def release(self) -> None:
+        """Before the model is read: let go of the tensors that no longer fit their places in the vectors."""
+        self._release_resized()
+        self._exchange.model.release_others()
 
     def begin_round(self) -> None:
         """The gossip has done with the weights."""
@@ -78,6 +88,7 @@ class Steps:
 
         Any other change sets them if it is large, unless it keeps coming or there is no optimizer to follow.
         """
+        self._release_resized()
         if not self._watches:
             return
         edit = self._edits and self._edits.take()
@@ -96,6 +107,18 @@ class Steps:
         else:
             self._motion[1] += jump
             self.moved, self._gap = True, None
+
+    def require_sync(self) -> None:
+        """At an end that no round has preceded. Raises InputError if the loop has trained without them."""
+        loop, is_loaded = self._loop, self._edits and self._edits.edit == "loaded"
+        if self._exchange.alone or not loop.shows_steps or (loop.auto_sync and self.taken) or is_loaded:
+            return
+        has_gradients = any(tensor.grad is not None for tensor in self._weights.tensors)
+        if (self.taken or has_gradients or not loop.optimizer) and self._exchange.distance():
+            raise InputError(
+                "the model has changed since join, but no round was run, so each node has trained alone. "
+                "Give join the optimizer whose step() the loop calls, or call peer.sync() every few steps."
+            )
 
     def end_round(self) -> bool:
         """Returns whether the steps have moved the model. If so, all of the shift has been applied."""
@@ -151,6 +174,10 @@ class Steps:
                 self._edits.stop()
                 self._edits = self._new_edits()
         return self._sketch
+
+    def _release_resized(self) -> None:
+        if self._exchange.model.release_resized(self._exchange.start):
+            self._trained = {}  # so that the next step takes them up
 
     def _new_edits(self) -> Edits | None:
         own = self._loop.optimizer.all if self._loop.optimizer else []

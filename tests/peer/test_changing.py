@@ -54,6 +54,13 @@ def replace_wider(model, optimizer):
     optimizer.add_param_group({"params": model[2].parameters()})
 
 
+def resize(model, optimizer):
+    """As `resize_token_embeddings` of transformers does."""
+    for tensor in model[2].parameters():
+        tensor.data, tensor.grad = torch.cat([tensor.data, tensor.data[:1] - 1]), None
+        optimizer.state.pop(tensor, None)
+
+
 def add(model, optimizer):
     model.append(nn.Linear(2, 2))
     optimizer.add_param_group({"params": model[3].parameters()})
@@ -61,7 +68,7 @@ def add(model, optimizer):
 
 @pytest.mark.parametrize("when", [[10, 10, 10], [12, 12, 12], [7, 21, 40]], ids=str)
 @pytest.mark.parametrize("overlap", [False, True])
-@pytest.mark.parametrize("change", [unfreeze, replace_alike, replace_wider, add])
+@pytest.mark.parametrize("change", [unfreeze, replace_alike, replace_wider, resize, add])
 def test_layers_that_change_are_trained_together(change, overlap, when):
     def script():
         optimizer = sgd(model := body_and_head(frozen=True))
@@ -299,6 +306,54 @@ def test_what_an_optimizer_trains_is_shared_or_private():
             train(model, 1, optimizer)
 
 
+@pytest.mark.parametrize("takes_over", [False, True])
+def test_an_optimizer_of_another_model_is_refused_unless_it_is_brief_or_private(takes_over, tmp_path):
+    def script(is_private):
+        model, aside = body_and_head(), nn.ModuleList()
+        with decentralized.join(model, optimizer := sgd(model), private=[aside]) as peer:
+            for _ in range(10):
+                train(inner := copy.deepcopy(model), 2, sgd(inner))
+                train(model, 1, optimizer)
+            own = sgd(other := copy.deepcopy(model))
+            aside.extend([other] * is_private)
+            for _ in range(101 if takes_over else 2):
+                train(other, 1, own)
+                train(model, 0 if takes_over else 1, optimizer)
+        return peer.round
+
+    assert simulate(lambda: script(True), 2) == [2, 2]
+    with pytest.raises(InputError, match=r"shape \[8, 4\] that is not in the model"):
+        simulate(lambda: script(False), 2, out=tmp_path / "run")
+    assert list(tmp_path.glob("run/nodes/*/checkpoints/round-000002.safetensors"))
+
+
+@pytest.mark.parametrize("slip", ["no optimizer", "no sync", "no step"])
+def test_a_loop_that_trains_and_runs_no_round_is_told_so(slip):
+    def script():
+        optimizer = sgd(model := body_and_head())
+        with decentralized.join(
+            model, None if slip == "no optimizer" else optimizer, auto_sync=slip != "no sync"
+        ):
+            train(model, 20, *[optimizer] * (slip != "no step"))
+            model[0].weight.data -= model[0].weight.grad
+
+    with pytest.raises(InputError, match="no round was run"):
+        simulate(script, 2)
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_a_script_that_breaks_off_after_its_training_keeps_the_model(error, tmp_path):
+    with (
+        pytest.raises(error),
+        decentralized.join(model := body_and_head(), optimizer := sgd(model), out=tmp_path / "run") as peer,
+    ):
+        train(model, 12, optimizer)
+        peer.finish()
+        raise error
+    with decentralized.join(again := body_and_head(), sgd(again), out=tmp_path / "run"):
+        torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
 def test_numpy_integers_are_whole_numbers():
     def script():
         connection, model, two = decentralized.connect(), body_and_head(), np.int64(2)
@@ -374,15 +429,17 @@ def test_a_snapshot_of_another_kind_of_optimizer_is_not_loaded_into_this_one():
 
 
 @pytest.mark.parametrize("nodes", [1, 2])
-@pytest.mark.parametrize("change", [replace_alike, replace_wider, add, "load"])
+@pytest.mark.parametrize("change", [replace_alike, replace_wider, resize, add, "load"])
 def test_a_loop_that_runs_again_from_its_top_keeps_what_was_trained(change, nodes, launched, tmp_path):
     line = "model.load_state_dict(first)" if change == "load" else f"{change.__name__}(model, optimizer)"
     script = f"""
         from tests.peer.test_changing import *
         optimizer, first = sgd(model := body_and_head()), body_and_head().state_dict()
+        optimizer.param_groups[0]|= {{"momentum": 0.1, "lr": RATE}}
         with decentralized.join(model, optimizer):
+            train(model, {int(change is resize)}, optimizer)
             {line}
-            optimizer.param_groups[0]["lr"] = optimizer.param_groups[-1]["lr"] = RATE
+            optimizer.param_groups[-1]["lr"] = RATE
             train(model, 20, optimizer)
     """
     models = []
@@ -391,6 +448,49 @@ def test_a_loop_that_runs_again_from_its_top_keeps_what_was_trained(change, node
         launched({"graph.nodes": nodes, "correction.method": "none"}, script.replace("RATE", rate), **options)
         models.append(load_file(tmp_path / "run/nodes/0/model.safetensors"))
     torch.testing.assert_close(*models, atol=1e-3, rtol=0)
+
+
+def test_a_layer_that_is_made_anew_after_each_step_trains_with_all_nodes():
+    def script():
+        optimizer = sgd(model := body_and_head())
+        model.codes = nn.Parameter(torch.zeros(2))
+        with decentralized.join(model, optimizer):
+            for _ in range(102):
+                train(model, 1, optimizer)
+                model.codes = nn.Parameter(model.codes.data.lerp(torch.eye(2)[rank()], 0.05))
+        return model
+
+    assert_one_good_model(models := simulate(script, 2))
+    assert models[0].codes.tolist() == pytest.approx([0.5, 0.5], abs=0.1)
+
+
+def test_a_layer_that_is_put_back_at_the_end_is_the_same_at_all_nodes():
+    def script():
+        with decentralized.join(model := body_and_head(), optimizer := sgd(model)):
+            train(model, 53, optimizer)
+            best = copy.deepcopy(model[2])
+            train(model, 9, optimizer)
+            best.zero_grad()
+            model[2], weight = best, best.weight.detach().clone()
+        return model, torch.equal(model[2].weight, weight)
+
+    models, kept = zip(*simulate(script, 2), strict=True)
+    assert_one_good_model(models)
+    assert sorted(kept) == [False, True]
+
+
+def test_a_cast_after_join_shares_what_it_unties_and_lets_a_node_restart(tmp_path):
+    def script():
+        model = nn.Sequential(nn.Linear(4, 2), nn.Linear(2, 4), nn.Linear(4, 2))
+        model[1].weight = nn.Parameter(model[0].weight.t())
+        with decentralized.join(model, optimizer := sgd(model)):
+            model.double().register_forward_pre_hook(lambda _, inputs: inputs[0].double())
+            train(model, 100, optimizer)
+        return model
+
+    crash = {"step_ms": 100, "crashes": [{"node": 1, "at": 2, "restart": 2.5}]}
+    assert_one_good_model(simulate(script, 2, out=tmp_path / "run", simulation=crash))
+    assert "refused" not in (tmp_path / "run/nodes/1/metrics.jsonl").read_text()
 
 
 def test_an_optimizer_that_is_made_after_join_gets_its_state_back(tmp_path):

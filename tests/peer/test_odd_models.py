@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import decentralized
-from decentralized import rank, simulate
+from decentralized import InputError, rank, simulate
 
 WIDTH = 4
 
@@ -44,6 +44,12 @@ class Holder(nn.Module):
         return x
 
 
+def with_frozen(tensor):
+    layer = nn.Identity()
+    layer.fixed = nn.Parameter(tensor, requires_grad=False)
+    return layer
+
+
 def fake_quantized():
     from torch.ao.quantization import get_default_qat_qconfig, prepare_qat
 
@@ -58,6 +64,9 @@ PARTS = {
     "complex64": lambda: Cast(torch.complex64),
     "complex128": lambda: Cast(torch.complex128),
     "frozen": lambda: nn.Linear(WIDTH, WIDTH).requires_grad_(False),
+    "frozen sparse": lambda: with_frozen(torch.eye(3).to_sparse()),
+    "frozen expanded": lambda: with_frozen(torch.ones(1).expand(3)),
+    "frozen codes": lambda: with_frozen(torch.randint(9, (3,))),
     "transposed": lambda: Tied(torch.t),
     "sliced": lambda: Tied(lambda whole: whole[1:3]),
     "norm": lambda: nn.BatchNorm1d(WIDTH),
@@ -65,6 +74,8 @@ PARTS = {
     "fake quantized": fake_quantized,
     "lowest": lambda: Holder(torch.full((3, 3), torch.finfo(torch.float32).min).triu(1)),
     "infinite": lambda: Holder(torch.full((3, 3), -torch.inf).triu(1)),
+    "masked later": lambda: Holder(torch.zeros(3, 3), lambda held: held.fill_(-torch.inf).triu_(1)),
+    "whole later": lambda: Holder(torch.zeros(2), lambda held: held.long() + 2**40 + rank()),
     "random": lambda: Holder(torch.rand(5, dtype=torch.float64)),
     "float8": lambda: Holder(torch.ones(2).to(torch.float8_e4m3fn)),
     "sparse": lambda: Holder(torch.eye(3).to_sparse()),
@@ -144,6 +155,49 @@ def test_a_buffer_that_never_changes_costs_no_bytes(sharing):
 
     small, large = (simulate(lambda size=size: script(size), 2) for size in (1, 100_000))
     assert large == pytest.approx(small, rel=0.05)
+
+
+def test_a_parameter_with_a_mask_in_it_is_named_at_once():
+    with pytest.raises(InputError, match=r"moves holds -inf"):
+        decentralized.join(nn.ParameterDict({"moves": torch.tensor([0, -torch.inf])}))
+
+
+def test_quantized_layers_and_buffers_that_change_come_back_from_a_checkpoint(tmp_path):
+    from torch.ao.quantization import per_channel_dynamic_qconfig, quantize_dynamic
+
+    def run(seed):
+        torch.manual_seed(seed)
+        body = quantize_dynamic(nn.Sequential(nn.Linear(WIDTH, WIDTH)), {"0": per_channel_dynamic_qconfig})
+        codes = Holder(torch.quantize_per_tensor(torch.randn(3), 0.1, 0, torch.qint8))
+        model = nn.Sequential(body, codes, PARTS["growing"](), PARTS["masked later"](), Cast(torch.float32))
+        with decentralized.join(model, rounds=2, checkpoint={"every": 1}, out=tmp_path / "run") as peer:
+            while not peer.done:
+                model(torch.ones(1, WIDTH))
+                peer.sync()
+                peer.checkpoint()
+        return body(torch.ones(1, WIDTH)), codes.held.int_repr(), model[2].held, model[3].held
+
+    torch.testing.assert_close(run(0), run(1), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("sharing", ["broadcast", "delta"])
+def test_every_part_goes_on_from_a_checkpoint(sharing, tmp_path):
+    def run(rounds, out):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(WIDTH, WIDTH), *(make() for make in PARTS.values()))
+        optimizer, options = torch.optim.Adam(model.parameters(), 0.01), {"checkpoint": {"every": 1}}
+        with decentralized.join(
+            model, optimizer, local_steps=1, sharing=sharing, rounds=rounds, out=out, **options
+        ) as peer:
+            while not peer.done:
+                optimizer.zero_grad()
+                (model(torch.randn(8, WIDTH)) - 1).square().mean().backward()
+                optimizer.step()
+                peer.checkpoint()
+        return {name: t.float() if t.itemsize == 1 else t for name, t in model.state_dict().items()}
+
+    run(2, tmp_path / "broken")
+    torch.testing.assert_close(run(4, tmp_path / "broken"), run(4, tmp_path / "whole"), rtol=0, atol=0)
 
 
 def test_a_state_that_holds_tied_weights_apart_still_loads():
