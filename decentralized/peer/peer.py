@@ -160,9 +160,8 @@ class Peer(Resumable):
             self.close(failure)
             raise
         self._closed, recorder, privacy = True, self._recorder, self._settings.privacy
-        is_sound = self._concluded or isinstance(
-            error, KeyboardInterrupt | InputError
-        )  # or it may have blown up
+        # After any other error in the loop, the model may have blown up.
+        is_sound = self._concluded or isinstance(error, KeyboardInterrupt | InputError)
         if error and is_sound and not self._is_midway:
             self._checkpoint_at_once()
         self._steps.stop()
