@@ -88,6 +88,9 @@ class SimulatedNode:
         self._time += steps * (self._step or 0.0)
         if self._attended and self.is_open:  # the world catches up, and the node relays meanwhile
             self._suspend(self.now())
+        else:
+            self._scheduler.give_way(self.thread)
+            self._raise_news()
 
     def sleep(self, seconds: float) -> None:
         self._suspend(self.now() + seconds)
@@ -132,19 +135,14 @@ class SimulatedNode:
         self._wake()
 
     def interrupt(self) -> None:
-        """As Ctrl-C would, once it has begun and waits."""
-        if self._asleep:
-            self._error = KeyboardInterrupt()
-            self._wake()
+        """As Ctrl-C would, once it has begun."""
+        self._error = KeyboardInterrupt()
+        self._wake()
 
     def resume(self) -> None:
         """Its thread has the turn."""
         self._time, self._cpu = self._scheduler.now, time.thread_time() if self._step is None else 0.0
-        if self.killed:
-            raise Killed
-        if self._error:
-            error, self._error = self._error, None
-            raise error
+        self._raise_news()
 
     def notice(self, neighbour: int, up: bool) -> None:
         if up:
@@ -171,6 +169,13 @@ class SimulatedNode:
         elif machine.wake_at < self._timer:
             self._timer = max(now, machine.wake_at)
             self._scheduler.at(self._timer, self._ring)
+
+    def _raise_news(self) -> None:
+        if self.killed:
+            raise Killed
+        if self._error:
+            error, self._error = self._error, None
+            raise error
 
     def _suspend(self, until: float, machine: StateMachine | None = None) -> None:
         if not self.killed:

@@ -85,6 +85,12 @@ class Scheduler:
             self._hand_over(successor)
             thread.turn.acquire()
 
+    def give_way(self, thread: Thread) -> None:
+        """For one that may never wait. If a pause is due, `main` gets the turn, and then it does again."""
+        if time.monotonic() >= self._pause_at:
+            self._ready.appendleft(thread)
+            self.wait(thread)
+
     def run(self, seconds: float = math.inf) -> bool:
         """Let the threads run until `pause`, or for so many real seconds. Returns whether any could."""
         self._pause_at = time.monotonic() + seconds

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from decentralized import InputError, read_run
+from decentralized.simulator.scheduler import Scheduler
 from tests.runner.running import PACED, hashes, running, until
 
 SCRIPT = """
@@ -74,17 +75,21 @@ def test_ctrl_c_stops_all_nodes_at_one_checkpoint(launched, tmp_path):
     assert hashes(launched(longer, resume=True, simulated=True)) == hashes(launched(longer, out="unbroken"))
 
 
-def test_ctrl_c_stops_a_script_that_keeps_its_own_checkpoints(launched):
+@pytest.mark.parametrize("nodes", [1, 3])
+def test_ctrl_c_stops_a_script_that_keeps_its_own_checkpoints(launched, monkeypatch, nodes):
+    """One node never waits. Of three, the launcher finds one that has just been woken."""
+    wake = Scheduler.wake
+    monkeypatch.setattr(Scheduler, "wake", lambda self, thread: (wake(self, thread), self.pause()))
     script = """
     import os, signal, torch, decentralized
     with decentralized.join(torch.nn.Linear(1, 1)) as peer:
         while True:
             peer.sync(), peer.state_dict()
-            if (peer.rank, peer.round) == (1, 3):
+            if (peer.rank, peer.round) == (0, 3):
                 os.kill(os.getpid(), signal.SIGINT)
     """
-    summary = launched(script=script, simulated=True, status="interrupted")
-    assert [node["status"] for node in summary["nodes"]] == ["interrupted"] * 3
+    summary = launched({"graph.nodes": nodes}, script, simulated=True, status="interrupted")
+    assert [node["status"] for node in summary["nodes"]] == ["interrupted"] * nodes
 
 
 def test_a_failed_node_shows_its_traceback_and_restarts(launched, tmp_path, capfd):
