@@ -110,11 +110,16 @@ class Steps:
 
     def require_sync(self) -> None:
         """At an end that no round has preceded. Raises InputError if the loop has trained without them."""
-        loop, is_loaded = self._loop, self._edits and self._edits.edit == "loaded"
-        if self._exchange.alone or not loop.shows_steps or (loop.auto_sync and self.taken) or is_loaded:
+        loop, edit = self._loop, self._edits and self._edits.edit
+        if (
+            self._exchange.alone
+            or not loop.shows_steps
+            or (loop.auto_sync and self.taken)
+            or edit == "loaded"
+        ):
             return
         has_gradients = any(tensor.grad is not None for tensor in self._weights.tensors)
-        if (self.taken or has_gradients or not loop.optimizer) and self._exchange.distance():
+        if (self.taken or has_gradients or edit == "trained") and self._exchange.distance():
             raise InputError(
                 "the model has changed since join, but no round was run, so each node has trained alone. "
                 "Give join the optimizer whose step() the loop calls, or call peer.sync() every few steps."

@@ -336,6 +336,8 @@ def test_a_loop_that_trains_and_runs_no_round_is_told_so(slip):
         ):
             train(model, 20, *[optimizer] * (slip != "no step"))
             model[0].weight.data -= model[0].weight.grad
+            if slip == "no optimizer":
+                model.zero_grad()
 
     with pytest.raises(InputError, match="no round was run"):
         simulate(script, 2)
