@@ -49,7 +49,7 @@ def show(page, tmp_path):
         page.goto(path.as_uri())
 
     yield show
-    assert {url for url in requests if not url.startswith(("data:", "blob:"))} <= {path.as_uri()}
+    assert [url for url in requests if not url.startswith(("data:", "blob:"))] == [path.as_uri()]
 
 
 @pytest.fixture

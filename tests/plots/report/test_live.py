@@ -61,7 +61,9 @@ def test_a_real_node_is_marked_when_it_restarts_dies_and_has_no_launcher_left(se
         assert set(page.locator("#events tr:has(.bad) td:nth-child(2)").all_inner_texts()) == {"2"}
 
         run.process.kill()  # its nodes die with it, and nobody writes that down
-        expect(alerts.filter(has_text="fell silent after round").first).to_be_visible()
+        for node in (0, 1):  # they share a line if they stopped in the same round
+            silent = re.compile(rf"(Node {node}|Each of nodes 0, 1) fell silent after round")
+            expect(alerts.filter(has_text=silent)).to_have_count(1)
         expect(page.locator("#overview")).to_contain_text("silent0 of 3")
 
 
