@@ -78,9 +78,9 @@ def _read_excel(path: Path, sheet: str | None) -> Grid:
         if not chosen:
             raise InputError(f"data.sheet: {path} has no sheet {sheet!r}. {suggest(sheet or '', names):.300}")
         frames = {name: book.parse(name, header=None, dtype=object, na_filter=False) for name in chosen}
-        for name in chosen if book.engine == "openpyxl" else ():
-            _fill_merged(frames[name], book.book[name])
-    first, *others = sorted(frames, key=lambda name: -frames[name].size)
+        first, *others = sorted(frames, key=lambda name: -frames[name].size)
+        if book.engine == "openpyxl":
+            _fill_merged(frames[first], book.book[first])
     if others := [name for name in others if frames[name].size]:
         logging.getLogger(__name__).warning(
             f"{path}: only the largest sheet is read, {first!r}, "
