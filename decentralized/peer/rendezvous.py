@@ -203,7 +203,9 @@ class _Store:
         self._store.set(self._prefix + name, value)
 
     def get(self, name: str) -> bytes:
-        return self._store.get(self._prefix + name) if self._store.check([self._prefix + name]) else b""
+        """torch's `get` would wait for a key that has just been removed. This echoes the dash for none."""
+        found = self._store.compare_set(self._prefix + name, "-", "-")
+        return b"" if found == b"-" else found
 
     def remove(self, name: str) -> None:
         self._store.delete_key(self._prefix + name)
